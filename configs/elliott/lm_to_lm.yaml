@@ -1,0 +1,6 @@
+# The source model reads words. The target model reads its last state.
+#   mmcap train elliott/lm_to_lm --data DATA --out RUN data.source=en data.target=de
+base: elliott/mlm
+source_model: elliott/lm
+model:
+  image: none

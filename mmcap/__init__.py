@@ -1,0 +1,56 @@
+"""Multilingual and attentive image description in JAX.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mmcap.errors import MmcapError
+from mmcap.version import __version__
+
+if TYPE_CHECKING:
+    from mmcap.data.prepare import prepare
+    from mmcap.evaluation.evaluate import evaluate
+    from mmcap.evaluation.score import score
+    from mmcap.experiments.ablate import ablate
+    from mmcap.experiments.demo import demo
+    from mmcap.inference.generate import generate
+    from mmcap.inference.logprob import logprob
+    from mmcap.training.train import train
+
+__all__ = [
+    "MmcapError",
+    "__version__",
+    "ablate",
+    "demo",
+    "evaluate",
+    "generate",
+    "logprob",
+    "prepare",
+    "score",
+    "train",
+]
+
+# Imported on first use, since JAX takes seconds to load.
+_HOMES = {
+    "ablate": "experiments",
+    "demo": "experiments",
+    "evaluate": "evaluation",
+    "generate": "inference",
+    "logprob": "inference",
+    "prepare": "data",
+    "score": "evaluation",
+    "train": "training",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'mmcap' has no attribute {name!r}")
+        return getattr(import_module(f"mmcap.{_HOMES[name]}.{name}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from mmcap.cli import main
+
+main()

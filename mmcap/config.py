@@ -1,0 +1,102 @@
+"""Every config key, with its type, range and default."""
+
+from dataclasses import asdict, field, fields, is_dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+Share = Annotated[float, Field(ge=0, lt=1)]
+Bucket = tuple[PositiveInt, PositiveInt]  # items (objects and the whole image), words
+
+
+@dataclass(frozen=True, config=STRICT)
+class DataConfig:
+    target: str | None = None
+    source: str | None = None
+    pairing: Literal["random", "aligned"] = "random"
+    min_count: PositiveInt = 3
+    rare_words: Literal["drop", "unk"] = "drop"
+    max_words: PositiveInt = 128
+    object_threshold: NonNegativeFloat = 0.5
+    max_objects: PositiveInt = 7
+    object_order: Literal["score", "area", "position", "random", "file"] = "score"
+
+
+@dataclass(frozen=True, config=STRICT)
+class ElliottConfig:
+    kind: Literal["elliott"] = "elliott"
+    hidden: PositiveInt = 256
+    dropout: Share = 0.5
+    image: Literal["none", "first", "every"] = "first"
+    cell: Literal["lstm", "gru"] = "lstm"
+    layers: PositiveInt = 1
+
+
+@dataclass(frozen=True, config=STRICT)
+class MatConfig:
+    kind: Literal["mat"] = "mat"
+    hidden: PositiveInt = 512
+    dropout: Share = 0.5
+    objects: bool = True
+    attention: bool = True
+    shared_lstm: bool = False
+
+
+ModelConfig = ElliottConfig | MatConfig
+
+
+@dataclass(frozen=True, config=STRICT)
+class TrainConfig:
+    batch_size: PositiveInt = 100
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: PositiveFloat = 1e-3
+    halve_below: Share | None = None
+    clip_norm: PositiveFloat | None = None
+    l2: NonNegativeFloat = 0.0
+    max_epochs: PositiveInt = 100
+    select: Literal["bleu4", "cider", "perplexity"] = "bleu4"
+    patience: PositiveInt = 10
+    validation_beam: PositiveInt = 1
+    buckets: Annotated[tuple[Bucket, ...], Field(min_length=1)] | None = None
+    loader: Literal["tf.data", "plain"] = "tf.data"
+    tensorboard: bool = False
+
+
+@dataclass(frozen=True, config=STRICT)
+class DecodeConfig:
+    beam: PositiveInt = 1
+    max_length: PositiveInt = 30
+    length_penalty: NonNegativeFloat = 0.0
+    batch_size: PositiveInt = 64
+
+
+@dataclass(frozen=True, config=STRICT)
+class Config:
+    seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
+    source_model: str | None = None
+    data: DataConfig = field(default_factory=DataConfig)
+    model: Annotated[ModelConfig, Field(discriminator="kind")] = field(
+        default_factory=ElliottConfig
+    )
+    train: TrainConfig = field(default_factory=TrainConfig)
+    decode: DecodeConfig = field(default_factory=DecodeConfig)
+
+    @property
+    def language(self) -> str:
+        """The target language, which is filled in from the data set when a run is made."""
+        assert self.data.target is not None
+        return self.data.target
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """The config as dotted keys and their values."""
+    flat = {}
+    for section in fields(config):
+        value: Any = getattr(config, section.name)
+        if is_dataclass(type(value)):
+            flat.update({f"{section.name}.{key}": item for key, item in asdict(value).items()})
+        else:
+            flat[section.name] = value
+    return flat

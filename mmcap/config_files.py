@@ -1,0 +1,126 @@
+"""Finding, reading and validating YAML configs and their KEY=VALUE overrides."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from io import StringIO
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import TypeAdapter, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from mmcap.config import Config, ModelConfig, flatten
+from mmcap.errors import MmcapError, unknown
+from mmcap.files import PathLike, read_text
+
+Overrides = Mapping[str, Any] | Iterable[str]
+T = TypeVar("T")
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries the configs inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def shipped_names() -> list[str]:
+    files = sorted(SHIPPED.rglob("*.yaml"))
+    return [path.relative_to(SHIPPED).with_suffix("").as_posix() for path in files]
+
+
+def locate(name: PathLike, beside: Path = Path()) -> Path:
+    """Resolve a YAML path, relative to the folder `beside`, or a shipped name."""
+    for path in (beside / name, SHIPPED / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    raise unknown("config (no such file or shipped name)", str(name), shipped_names())
+
+
+def _parse_yaml(text: str, origin: object) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise MmcapError(f"{origin}{line}: not valid YAML: {getattr(error, 'problem', error)}.") from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    content = _parse_yaml(read_text(path), path)
+    if not isinstance(content, dict):
+        raise MmcapError(f"{path} must hold `key: value` lines.")
+    return content
+
+
+def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn `model: {hidden: 8}` into `model.hidden: 8`."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat.update({f"{key}.{inner}": item for inner, item in value.items()})
+        elif value is not None or key not in ("data", "model", "train", "decode"):
+            flat[str(key)] = value
+    return flat
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dotted(overrides)
+    parsed = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise MmcapError(f"{override!r} is no override. Write KEY=VALUE, as in model.hidden=512.")
+        parsed[key.strip()] = _parse_yaml(value, override)
+    return parsed
+
+
+def validate(schema: type[T], content: Any, origin: object) -> T:
+    """Build a typed object, or name the first key that is wrong."""
+    try:
+        return TypeAdapter(schema).validate_python(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        path = [str(part) for part in fault["loc"]]
+        key = ".".join(path[:1] + path[2:] if path[:1] == ["model"] else path)  # less the kind
+        if fault["type"] == "missing":
+            raise MmcapError(f"{origin}: {key} is missing.") from error
+        raise MmcapError(f"{origin}: {key} is {fault['input']!r:.80}. {fault['msg']}.") from error
+
+
+def from_keys(keys: Mapping[str, Any], origin: object) -> Config:
+    """Build a config from dotted keys."""
+    kinds = {model().kind: model() for model in get_args(ModelConfig)}
+    kind = str(keys.get("model.kind", Config().model.kind))
+    if kind not in kinds:
+        raise unknown("model.kind", kind, kinds)
+    valid = flatten(Config(model=kinds[kind]))
+    tree: dict[str, Any] = {"model": {"kind": kind}}
+    for key, value in keys.items():
+        if key not in valid:
+            raise MmcapError(f"{origin}: {unknown('key', key, valid)}")
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return validate(Config, tree, origin)
+
+
+def _read_keys(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in heirs:
+        raise MmcapError(f"{path} is its own base. Remove one `base:` line.")
+    keys = dotted(read_yaml(path))
+    source = keys.get("source_model")
+    if isinstance(source, str) and (path.parent / source).is_file():
+        keys["source_model"] = str((path.parent / source).resolve())
+    if (base := keys.pop("base", None)) is None:
+        return keys
+    return _read_keys(locate(str(base), path.parent), (*heirs, path.resolve())) | keys
+
+
+def load_config(name: PathLike, overrides: Overrides = ()) -> Config:
+    """Read a config over its `base`, if it names one, and apply the overrides."""
+    return from_keys(_read_keys(locate(name)) | parse_overrides(overrides), name)
+
+
+def to_yaml(config: Config) -> str:
+    text = StringIO()
+    YAML(pure=True).dump(json.loads(json.dumps(asdict(config))), text)
+    return text.getvalue()

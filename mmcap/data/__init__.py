@@ -1,0 +1,1 @@
+"""Readers, the prepared store, the batch plan and the input stream."""

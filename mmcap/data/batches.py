@@ -1,0 +1,107 @@
+"""The one place where examples become the arrays that a model reads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from mmcap.data.ragged import Ragged, ranks_within
+from mmcap.text.vocabulary import BOS, Vocabulary
+
+Batch = dict[str, np.ndarray]
+Rows = Int[np.ndarray, " batch"]
+FILLER = -1  # stands for a row that only pads the batch
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The source model's vector for every source sentence, grouped by image."""
+
+    vectors: Float[np.ndarray, "sentences width"]
+    offsets: Int[np.ndarray, " images+1"]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What conditions a model on each image of a split. Features stay on disk until asked for."""
+
+    inputs: frozenset[str]
+    arrays: Mapping[str, np.ndarray]
+    rows: Int[np.ndarray, " images"]
+    objects: Ragged | None = None
+    sources: Sources | None = None
+
+    @property
+    def items(self) -> Int[np.ndarray, " images"]:
+        """The length of each image's item sequence: its objects, then the whole image."""
+        if self.objects is None or "objects" not in self.inputs:
+            return np.ones(len(self.rows), np.int64)
+        return self.objects.lengths + 1
+
+    def _objects(self, objects: Ragged, images: Rows, width: int) -> tuple[np.ndarray, np.ndarray]:
+        rows, real = objects.pad(images, width)
+        features = self.arrays["object_features"]
+        padded = np.zeros((*real.shape, features.shape[1]), np.float32)
+        padded[real] = features[rows[real]]
+        return padded, real.sum(axis=1, dtype=np.int32)
+
+    def _image(self, images: Rows) -> np.ndarray:
+        if "image" in self.arrays:
+            return self.arrays["image"][self.rows[images]].astype(np.float32)
+        assert self.objects is not None  # their mean stands in for the image
+        objects, counts = self._objects(self.objects, images, self.objects.lengths[images].max())
+        return objects.sum(axis=1) / np.maximum(counts, 1, dtype=np.float32)[:, None]
+
+    def gather(self, images: Rows, items: int, sentences: Rows | int = 0) -> Batch:
+        """The inputs of these images. `sentences` picks among an image's source sentences."""
+        batch = {}
+        if "image" in self.inputs:
+            batch["image"] = self._image(images)
+        if "objects" in self.inputs and self.objects is not None:
+            batch["objects"], batch["object_count"] = self._objects(self.objects, images, items - 1)
+        if self.sources is not None:
+            first, stop = self.sources.offsets[images], self.sources.offsets[images + 1]
+            batch["source_vector"] = self.sources.vectors[first + sentences % (stop - first)]
+        return batch
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Captions as token ids that end in EOS, each with its image and its place among the image's."""
+
+    tokens: Ragged
+    images: Int[np.ndarray, " captions"]
+    ranks: Int[np.ndarray, " captions"]
+
+    @classmethod
+    def encode(cls, captions: Sequence[Sequence[str]], vocabulary: Vocabulary) -> "Examples":
+        counts = np.array([len(texts) for texts in captions])
+        tokens = Ragged.of([vocabulary.encode(text) for texts in captions for text in texts])
+        return cls(tokens, np.repeat(np.arange(len(counts)), counts), ranks_within(counts))
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+
+def build_batch(
+    columns: Columns, examples: Examples, rows: Rows, items: int, steps: int, sentences: Rows | int = 0
+) -> Batch:
+    """A teacher-forced batch. Padding tokens and FILLER rows have weight zero."""
+    real, rows = rows != FILLER, np.maximum(rows, 0)
+    targets, present = examples.tokens.pad(rows, steps)
+    return {
+        **columns.gather(examples.images[rows], items, sentences),
+        "tokens": np.concatenate([np.full_like(targets[:, :1], BOS), targets[:, :-1]], axis=1),
+        "targets": targets,
+        "weights": (present & real[:, None]).astype(np.float32),
+    }
+
+
+def fill(rows: np.ndarray, size: int) -> Rows:
+    return np.pad(rows, (0, size - len(rows)), constant_values=FILLER)
+
+
+def in_batches(rows: np.ndarray, size: int) -> Iterator[Rows]:
+    """Cut rows into batches of one size, filling up the last."""
+    return (fill(rows[start : start + size], size) for start in range(0, len(rows), size))

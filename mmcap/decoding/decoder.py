@@ -1,0 +1,61 @@
+"""Running a search on a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mmcap.config import DecodeConfig
+from mmcap.decoding.search import beam_search, greedy
+from mmcap.models.base import Captioner
+
+
+def _attention(
+    model: Captioner, variables: Any, memory: Any, state: Any, tokens: Int[Array, "batch length"]
+) -> Float[Array, "batch 1 length items"] | None:
+    """Read the tokens again, keeping the weights. The search itself then carries none."""
+
+    def step(state: Any, token: Array) -> tuple[Any, Any]:
+        result: Any = model.apply(variables, memory, state, token[:, None], method="step")
+        return result[1:]
+
+    state, first = step(state, tokens[:, 0])
+    if first is None:
+        return None
+    later = lax.scan(step, state, tokens[:, 1:].T)[1]
+    return jnp.concatenate([first[None], later]).transpose(1, 2, 0, 3)
+
+
+def decode(
+    model: Captioner,
+    config: DecodeConfig,
+    n_best: int | None,
+    attention: bool,
+    variables: Any,
+    inputs: Mapping[str, Any],
+) -> dict[str, Array | None]:
+    """Caption a batch, whose "tokens" are a column of BOS.
+
+    Gives "tokens" of shape (batch, hypotheses, length); with `n_best`, their "scores"; and with
+    `attention`, the weights behind each token of the best hypothesis.
+    """
+    encoded: Any = model.apply(variables, inputs, method="encode")
+    memory, state = encoded[0], jax.tree.map(lambda x: x[:, None], encoded[1])
+
+    def step(state: Any, tokens: Array) -> tuple[Any, Any]:
+        result: Any = model.apply(variables, memory, state, tokens, method="step")
+        return model.apply(variables, result[0], method="logits"), result[1]
+
+    search = (step, state, len(inputs["tokens"]), config.max_length)
+    if config.beam == 1 and n_best is None:
+        tokens, scores = greedy(*search), None
+    else:
+        tokens, scores = beam_search(*search, config.beam, config.length_penalty, n_best or 1)
+    weights = None
+    if attention:
+        read = jnp.concatenate([inputs["tokens"], tokens[:, 0, :-1]], axis=1)
+        weights = _attention(model, variables, memory, state, read)
+    return {"tokens": tokens, "scores": scores, "attention": weights}

@@ -1,0 +1,77 @@
+"""Everything that depends on the devices: their count, pmap, and the runtime's settings."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from platformdirs import user_cache_path
+
+AXIS = "devices"
+
+# glibc's mallopt parameters
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+
+
+@cache
+def configure() -> None:
+    """Share compiled programs between runs, and keep a CPU step's scratch memory mapped."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(user_cache_path("mmcap") / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        # XLA allocates its scratch at every step. glibc would hand it back to the kernel each
+        # time, and faulting the pages in again costs a fifth of the step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_TOP_PAD, 64 << 20)
+
+
+def padded_rows(rows: int) -> int:
+    """The least batch size, from `rows` up, that the devices can share evenly."""
+    return rows + -rows % jax.local_device_count()
+
+
+def _split(batch: Any) -> Any:
+    count = jax.local_device_count()
+    return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
+
+
+def replicate(tree: Any) -> Any:
+    """Put a copy on every device, laid out as `update_in_parallel` returns its state."""
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (AXIS,))
+    return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+
+
+def update_in_parallel(update: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any, Any], Any]:
+    """Run `update(state, settings, batch)` with a share of the batch's rows on each device.
+
+    The state is donated. `update` must `total` what it takes from the batch.
+    """
+    mapped = jax.pmap(update, AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0)
+    return lambda state, settings, batch: mapped(state, settings, _split(batch))
+
+
+def total(tree: Any) -> Any:
+    """Sum over the devices."""
+    return jax.lax.psum(tree, AXIS)
+
+
+def own_key(key: jax.Array) -> jax.Array:
+    """A different random key on each device."""
+    return jax.random.fold_in(key, jax.lax.axis_index(AXIS))
+
+
+def map_rows(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Run `function(variables, batch)` over the devices, and join its rows on the host."""
+    mapped = jax.pmap(function, AXIS, in_axes=(None, 0))
+
+    def run(variables: Any, batch: Any) -> Any:
+        shares = jax.device_get(mapped(variables, _split(batch)))
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), shares)
+
+    return run

@@ -1,0 +1,62 @@
+"""Teacher-forced passes over given sentences: their log-probabilities and hidden states."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from mmcap import devices
+from mmcap.data.batches import FILLER, Columns, Examples, build_batch, in_batches
+from mmcap.models.base import Captioner
+from mmcap.runs.run import Trained
+
+_ROWS = 64
+
+
+@cache
+def _losses(model: Captioner) -> Callable[[Any, Any], np.ndarray]:
+    return devices.map_rows(lambda params, batch: model.apply({"params": params}, batch))
+
+
+@cache
+def _last_states(model: Captioner) -> Callable[[Any, Any], np.ndarray]:
+    def last_state(params: Any, batch: Any) -> Any:
+        hidden: Any = model.apply({"params": params}, batch, method="read")
+        last = batch["weights"].sum(axis=1).astype(jnp.int32) - 1
+        return hidden[last, jnp.arange(len(last))]
+
+    return devices.map_rows(last_state)
+
+
+def _each(
+    function: Callable[[Any, Any], np.ndarray], trained: Trained, columns: Columns, examples: Examples
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each example's number and result. No sentence is cut, and few shapes are compiled."""
+    lengths, items = examples.tokens.lengths, int(columns.items.max())
+    for rows in in_batches(np.argsort(lengths, kind="stable"), devices.padded_rows(_ROWS)):
+        real = rows[rows != FILLER]
+        steps = 1 << max(4, int(lengths[real].max() - 1).bit_length())
+        results = function(trained.params, build_batch(columns, examples, rows, items, steps))
+        yield from zip(real, results, strict=False)
+
+
+def token_log_probs(trained: Trained, columns: Columns, examples: Examples) -> list[np.ndarray]:
+    """The natural log-probability of every token of every example, EOS included."""
+    losses = dict(_each(_losses(trained.run.model), trained, columns, examples))
+    return [-losses[row][:length] for row, length in enumerate(examples.tokens.lengths)]
+
+
+def perplexity(trained: Trained, columns: Columns, examples: Examples) -> float:
+    log_probs = np.concatenate(token_log_probs(trained, columns, examples))
+    return float(np.exp(-log_probs.mean(dtype=np.float64)))
+
+
+def last_states(
+    trained: Trained, columns: Columns, examples: Examples
+) -> Float[np.ndarray, "examples hidden"]:
+    """The hidden state after each sentence's last word, before its EOS."""
+    states = dict(_each(_last_states(trained.run.model), trained, columns, examples))
+    return np.stack([states[row] for row in range(len(examples))])

@@ -1,0 +1,1 @@
+"""Jobs made of several runs: studies and the demo."""

@@ -1,0 +1,92 @@
+"""METEOR 1.5 with each language's own settings.
+
+The jar in pycocoevalcap aligns the sentences. Its counts become scores here, by the formula of
+Denkowski and Lavie (2014), so that a significance test can score any mix of images without Java.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from mmcap.metrics.java import find_java, packaged, run_java
+from mmcap.metrics.references import References, ptb
+from mmcap.metrics.statistics import Measurement, MetricError, Scores, Totals
+
+
+@dataclass(frozen=True)
+class _Language:
+    weights: dict[str, float]  # of each matching module, in the jar's order
+    alpha: float
+    beta: float
+    gamma: float
+    delta: float
+
+
+_LANGUAGES = {
+    "en": _Language({"exact": 1, "stem": 0.6, "synonym": 0.8, "paraphrase": 0.6}, 0.85, 0.2, 0.6, 0.75),
+    "de": _Language({"exact": 1, "stem": 0.8, "paraphrase": 0.2}, 0.95, 1.0, 0.55, 0.55),
+    "fr": _Language({"exact": 1, "stem": 0.2, "paraphrase": 0.4}, 0.9, 1.4, 0.6, 0.65),
+    "cs": _Language({"exact": 1, "paraphrase": 0.4}, 0.95, 0.2, 0.6, 0.8),
+    "es": _Language({"exact": 1, "stem": 0.8, "paraphrase": 0.6}, 0.65, 1.3, 0.5, 0.8),
+    "ru": _Language({"exact": 1, "stem": 0.5, "paraphrase": 0.5}, 0.75, 1.4, 0.7, 0.5),
+    "other": _Language({"exact": 1}, 0.75, 1.4, 0.7, 0.5),
+}
+# The jar's counts for a sentence. Each pair is (caption, reference); a module has a pair for
+# content words and a pair for function words.
+_LENGTHS, _FUNCTION_WORDS, _MODULES, _CHUNKS, _MATCHED = slice(2), slice(2, 4), slice(4, 20), 20, slice(21, 23)
+_COUNTS = 23
+
+
+def _language(lang: str) -> str:
+    code = lang.lower().replace("_", "-").split("-")[0]
+    return code if code in _LANGUAGES else "other"
+
+
+def meteor_from(lang: str, totals: Totals) -> Scores:
+    """(1 - gamma (chunks / matches) ** beta) P R / (alpha P + (1 - alpha) R)."""
+    language = _LANGUAGES[_language(lang)]
+    weights = np.pad(list(language.weights.values()), (0, 4 - len(language.weights)))
+    kinds = np.array([language.delta, 1 - language.delta])
+    matches = totals[..., _MODULES].reshape(*totals.shape[:-1], 4, 2, 2)
+    function = totals[..., _FUNCTION_WORDS]
+    lengths = kinds[0] * (totals[..., _LENGTHS] - function) + kinds[1] * function
+    with np.errstate(invalid="ignore", divide="ignore"):
+        shares = np.einsum("...mks,m,k->...s", matches, weights, kinds) / lengths
+        precision, recall = shares[..., 0], shares[..., 1]
+        mean = precision * recall / (language.alpha * precision + (1 - language.alpha) * recall)
+        fragmentation = totals[..., _CHUNKS] / totals[..., _MATCHED].mean(axis=-1)
+        return 100 * np.nan_to_num(mean * (1 - language.gamma * fragmentation**language.beta))
+
+
+def check(references: References) -> str:
+    table = references.options.paraphrases
+    if table and not table.is_file():
+        raise MetricError(f"the paraphrase table {table} does not exist.")
+    return find_java("METEOR")
+
+
+def meteor(captions: Sequence[str], references: References) -> Measurement:
+    java, lang = check(references), _language(references.lang)
+    table = references.options.paraphrases or packaged(f"meteor/data/paraphrase-{lang}.gz")
+    modules = [m for m in _LANGUAGES[lang].weights if m != "paraphrase" or table.is_file()]
+    arguments = ["-Xmx2G", "-jar", packaged("meteor/meteor-1.5.jar"), "-", "-", "-stdio", "-l", lang]
+    arguments += ["-lower" if lang == "other" else "-norm", "-m", " ".join(modules)]
+    if "paraphrase" in modules:
+        arguments += ["-a", table.resolve()]
+    # PTB tokens hold no line break and no `|||`, either of which would shift the replies.
+    pairs = zip(captions, references.tokens, strict=True)
+    lines = "".join(" ||| ".join(["SCORE", *own, ptb(caption)]) + "\n" for caption, own in pairs)
+    done = run_java(java, arguments, lines)
+    replies = [line.split() for line in done.stdout.splitlines()]
+    replies = [reply for reply in replies if len(reply) == _COUNTS and reply[0][0].isdigit()]
+    if len(replies) != len(captions):
+        said = " ".join(done.stderr.split())[:400]
+        raise MetricError(f"METEOR answered for {len(replies)} of {len(captions)} images. {said}")
+    rows = np.array(replies, float)
+    # A sentence that matches whole, in one piece, counts as not fragmented at all.
+    whole = (rows[:, _MATCHED] == rows[:, _LENGTHS]).all(axis=1) & (rows[:, _CHUNKS] == 1)
+    rows[whole, _CHUNKS] = 0
+    label = "+".join(modules) + ("" if "paraphrase" in modules else ",no-paraphrases")
+    return Measurement(rows, partial(meteor_from, lang), f"meteor:1.5,{lang},{label}")

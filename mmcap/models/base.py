@@ -1,0 +1,83 @@
+"""What every model offers to training and to search."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Float, Int
+
+from mmcap.config import Config
+from mmcap.models.loss import token_losses
+
+Inputs = Mapping[str, Any]
+Params = Any
+Memory = Any  # arrays with a row for each image
+State = Any  # arrays with a row for each image, and in search a column for each hypothesis
+Attention = Float[Array, "batch beam items"] | None
+
+
+class Captioner(nn.Module):
+    """A conditional language model. Dropout is on exactly when a "dropout" key is given."""
+
+    config: Any
+    vocabulary_size: int
+    widths: tuple[tuple[str, int], ...]
+
+    @staticmethod
+    def declare_inputs(config: Config) -> frozenset[str]:
+        raise NotImplementedError
+
+    def encode(self, inputs: Inputs) -> tuple[Memory, State]:
+        """Read the conditioning inputs."""
+        raise NotImplementedError
+
+    def states(
+        self, memory: Memory, state: State, tokens: Int[Array, "batch steps"]
+    ) -> Float[Array, "steps batch hidden"]:
+        """What the output layer reads after each of the given tokens. Steps come first."""
+        raise NotImplementedError
+
+    def word_table(self) -> Float[Array, "vocabulary gates"]:
+        """E W_x + b for every word, so that `step` looks up what `states` multiplies."""
+        raise NotImplementedError
+
+    def step(
+        self, memory: Memory, state: State, token: Int[Array, "batch beam"]
+    ) -> tuple[Float[Array, "batch beam hidden"], State, Attention]:
+        """Advance every hypothesis by a token. Needs the variables of `for_search`."""
+        raise NotImplementedError
+
+    def setup(self) -> None:
+        shape = (self.vocabulary_size, self.config.hidden)
+        self.output_kernel = self.param("output_kernel", nn.initializers.glorot_uniform(), shape)
+        self.output_bias = self.param("output_bias", nn.initializers.zeros, shape[:1])
+
+    def logits(self, hidden: Float[Array, "batch beam hidden"]) -> Float[Array, "batch beam words"]:
+        return hidden @ self.get_variable("tables", "output") + self.output_bias[None, None]
+
+    def read(self, batch: Inputs) -> Float[Array, "steps batch hidden"]:
+        return self.states(*self.encode(batch), batch["tokens"])
+
+    def __call__(self, batch: Inputs) -> Float[Array, "batch steps"]:
+        """The negative log-probability of each target token."""
+        hidden = self.read(batch)
+        flat, targets = hidden.reshape(-1, hidden.shape[-1]), batch["targets"].T.ravel()
+        losses = token_losses(flat, self.output_kernel, self.output_bias, targets)
+        return losses.reshape(hidden.shape[:2]).T
+
+    @nn.nowrap
+    def for_search(self, params: Params) -> dict[str, Any]:
+        """The variables of `step` and `logits`: the parameters, and tables derived from them."""
+        words = self.apply({"params": params}, method="word_table")
+        return {"params": params, "tables": {"words": words, "output": params["output_kernel"].T}}
+
+    @nn.nowrap
+    def initial_params(self, key: jax.Array) -> Params:
+        widths = dict(self.widths)
+        batch = {name: jnp.zeros((1, width)) for name, width in widths.items()}
+        if "objects" in widths:
+            batch |= {"objects": batch["objects"][None], "object_count": jnp.ones(1, jnp.int32)}
+        tokens = jnp.zeros((1, 1), jnp.int32)
+        return self.init({"params": key}, batch | {"tokens": tokens, "targets": tokens})["params"]

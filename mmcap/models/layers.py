@@ -1,0 +1,60 @@
+"""The layers that the models share."""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import lax
+from jaxtyping import Array, Float
+
+from mmcap.models.recurrence import gru_scan, gru_step, lstm_scan, lstm_step
+
+glorot = nn.initializers.glorot_uniform()
+Carry = tuple[Array, ...]  # (h, c) of an LSTM, (h,) of a GRU
+
+
+def dropout(module: nn.Module, x: Float[Array, "*shape"], rate: float) -> Float[Array, "*shape"]:
+    """Inverted dropout. Random bits are dear, so each 32-bit draw serves two units."""
+    if rate == 0 or not module.has_rng("dropout"):
+        return x
+    words = jax.random.bits(module.make_rng("dropout"), ((x.size + 1) // 2,), jnp.uint32)
+    bits = lax.bitcast_convert_type(words, jnp.uint16).ravel()[: x.size].reshape(x.shape)
+    return jnp.where(bits >= int(rate * 2**16), x / (1 - rate), 0)
+
+
+def linear(width: int) -> nn.Dense:
+    return nn.Dense(width, use_bias=False, kernel_init=glorot)
+
+
+class Recurrent(nn.Module):
+    """One LSTM or GRU layer whose input is as wide as its state."""
+
+    hidden: int
+    cell: str = "lstm"
+
+    def setup(self) -> None:
+        # An LSTM's forget gate, its second, starts with a bias of 1.
+        biases = jnp.array([0.0, 1.0, 0.0, 0.0] if self.cell == "lstm" else [0.0, 0.0, 0.0])
+        shape = (self.hidden, len(biases) * self.hidden)
+        self.input_kernel = self.param("input_kernel", glorot, shape)
+        self.state_kernel = self.param("state_kernel", glorot, shape)
+        self.bias = self.param("bias", lambda _: jnp.repeat(biases, self.hidden))
+
+    @property
+    def carried(self) -> int:
+        return 2 if self.cell == "lstm" else 1
+
+    def project(self, x: Float[Array, "*batch hidden"]) -> Float[Array, "*batch gates"]:
+        gates = x.reshape(-1, self.hidden) @ self.input_kernel + self.bias[None]
+        return gates.reshape(*x.shape[:-1], -1)
+
+    def scan(self, x: Float[Array, "steps batch hidden"], carry: Carry) -> Carry:
+        """The carry after every step."""
+        if self.cell == "lstm":
+            return lstm_scan(self.project(x), self.state_kernel, *carry)
+        return (gru_scan(self.project(x), self.state_kernel, *carry),)
+
+    def step(self, gates: Float[Array, "*batch gates"], carry: Carry) -> Carry:
+        """One step on an input that is already projected."""
+        if self.cell == "lstm":
+            return lstm_step(gates, self.state_kernel, *carry)
+        return (gru_step(gates, self.state_kernel, *carry),)

@@ -1,0 +1,42 @@
+"""The map between words and token ids."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain, takewhile
+
+from mmcap.text.tokenizer import tokenize
+
+SPECIALS = ("<pad>", "<bos>", "<eos>", "<unk>")
+PAD, BOS, EOS, UNK = range(len(SPECIALS))
+
+
+class Vocabulary:
+    """The special tokens, then the words. A word outside it becomes UNK, or is dropped."""
+
+    def __init__(self, words: Sequence[str], drop_unknown: bool) -> None:
+        self.words = tuple(words)
+        self.drop_unknown = drop_unknown
+        self.tokens = SPECIALS + self.words
+        self._ids = {word: number for number, word in enumerate(words, len(SPECIALS))}
+
+    @classmethod
+    def build(cls, captions: Iterable[str], min_count: int, drop_unknown: bool) -> "Vocabulary":
+        """Keep the words seen at least `min_count` times, the most frequent first."""
+        counts = Counter(chain.from_iterable(map(tokenize, captions)))
+        words = [word for word, n in counts.items() if n >= min_count and word not in SPECIALS]
+        return cls(sorted(words, key=lambda word: (-counts[word], word)), drop_unknown)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __contains__(self, word: str) -> bool:
+        return word in self._ids
+
+    def encode(self, caption: str) -> list[int]:
+        """The caption's token ids, ending in EOS."""
+        ids = (self._ids.get(word, UNK) for word in tokenize(caption))
+        return [number for number in ids if number != UNK or not self.drop_unknown] + [EOS]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The words before the first EOS."""
+        return " ".join(self.tokens[n] for n in takewhile(lambda n: n != EOS, ids))

@@ -1,0 +1,1 @@
+"""The train step, the epoch loop and its schedule."""

@@ -1,0 +1,34 @@
+"""The learning rate, the best epoch and when to stop, as pure functions of the epochs so far."""
+
+from typing import Any
+
+from mmcap.config import TrainConfig
+from mmcap.runs.checkpoints import History, best_epoch
+
+
+def learning_rate(config: TrainConfig, history: History) -> float:
+    """Halve the rate after each epoch whose loss fell by less than the share `halve_below`."""
+    rate, lowest = config.learning_rate, float("inf")
+    for line in history if config.halve_below is not None else []:
+        if line["train_loss"] > lowest * (1 - (config.halve_below or 0)):
+            rate /= 2
+        lowest = min(lowest, line["train_loss"])
+    return rate
+
+
+def improves(metric: str, line: dict[str, Any], earlier: History) -> bool:
+    """Whether the epoch beats all earlier ones. Perplexity breaks a tie."""
+
+    def merit(line: dict[str, Any]) -> tuple[float, float]:
+        return 0 if metric == "perplexity" else line[f"val_{metric}"], -line["val_perplexity"]
+
+    return all(merit(line) > merit(other) for other in earlier)
+
+
+def is_finished(config: TrainConfig, history: History) -> bool:
+    """At the epoch limit, or `patience` epochs after the best with perplexity no longer falling."""
+    if len(history) >= config.max_epochs:
+        return True
+    if not history or len(history) - best_epoch(history)["epoch"] < config.patience:
+        return False
+    return not improves("perplexity", history[-1], history[:-1])
