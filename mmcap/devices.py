@@ -4,6 +4,8 @@ import ctypes
 import platform
 from collections.abc import Callable
 from functools import cache
+from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -13,7 +15,13 @@ from platformdirs import user_cache_path
 AXIS = "devices"
 
 # glibc's mallopt parameters
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def _only_cpu() -> bool:
+    """Whether JAX will run on the CPU. Asking JAX itself would start its threads."""
+    accelerated = entry_points(group="jax_plugins") or find_spec("libtpu")
+    return jax.config.jax_platforms == "cpu" or not accelerated
 
 
 @cache
@@ -22,13 +30,14 @@ def configure() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(user_cache_path("mmcap") / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+    if _only_cpu() and platform.libc_ver()[0] == "glibc":
         # XLA allocates its scratch at every step. glibc would hand it back to the kernel each
-        # time, and faulting the pages in again costs a fifth of the step.
+        # time, and faulting the pages in again costs a fifth of the step. Only the main arena can
+        # keep blocks this large, so this has to happen before XLA starts its threads.
         libc = ctypes.CDLL(None)
+        libc.mallopt(_M_ARENA_MAX, 1)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        libc.mallopt(_M_TOP_PAD, 64 << 20)
 
 
 def padded_rows(rows: int) -> int:

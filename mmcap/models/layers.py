@@ -6,7 +6,7 @@ from flax import linen as nn
 from jax import lax
 from jaxtyping import Array, Float
 
-from mmcap.models.recurrence import gru_scan, gru_step, lstm_scan, lstm_step
+from mmcap.models.recurrence import gru_scan, gru_step, lstm_scan, lstm_step, project
 
 glorot = nn.initializers.glorot_uniform()
 Carry = tuple[Array, ...]  # (h, c) of an LSTM, (h,) of a GRU
@@ -44,13 +44,12 @@ class Recurrent(nn.Module):
         return 2 if self.cell == "lstm" else 1
 
     def project(self, x: Float[Array, "*batch hidden"]) -> Float[Array, "*batch gates"]:
-        gates = x.reshape(-1, self.hidden) @ self.input_kernel + self.bias[None]
-        return gates.reshape(*x.shape[:-1], -1)
+        return project(x, self.input_kernel, self.bias)
 
     def scan(self, x: Float[Array, "steps batch hidden"], carry: Carry) -> Carry:
         """The carry after every step."""
         if self.cell == "lstm":
-            return lstm_scan(self.project(x), self.state_kernel, *carry)
+            return lstm_scan(x, self.input_kernel, self.bias, self.state_kernel, *carry)
         return (gru_scan(self.project(x), self.state_kernel, *carry),)
 
     def step(self, gates: Float[Array, "*batch gates"], carry: Carry) -> Carry:

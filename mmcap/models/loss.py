@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mmcap.models.layout import transposed
+
 
 def plain_token_losses(
     hidden: Float[Array, "tokens hidden"],
@@ -37,7 +39,8 @@ def _backward(saved: tuple[Array, ...], weights: Array) -> tuple[Array, Array, A
     hidden, kernel, targets, odds, total = saved
     scale = weights / total
     d_hidden = (odds @ kernel) * scale[:, None] - kernel[targets] * weights[:, None]
-    d_kernel = (odds.T @ (hidden * scale[:, None])).at[targets].add(-hidden * weights[:, None])
+    d_kernel = transposed(transposed(hidden * scale[:, None]) @ odds)
+    d_kernel = d_kernel.at[targets].add(-hidden * weights[:, None])
     d_bias = (scale @ odds).at[targets].add(-weights)
     return d_hidden, d_kernel, d_bias, None
 

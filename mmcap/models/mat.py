@@ -73,7 +73,7 @@ class Mat(Captioner):
         self, memory: Memory, d: Float[Array, "batch queries hidden"]
     ) -> tuple[Float[Array, "batch queries hidden"], Float[Array, "batch queries items"]]:
         match = jnp.tanh(memory["keys"][:, None] + self.query(d)[:, :, None])
-        scores = (match * self.score.reshape(1, 1, 1, -1)).sum(axis=-1)
+        scores = match @ self.score[:, 0]
         weights = jax.nn.softmax(scores, where=memory["present"][:, None])
         context = jnp.einsum("bqi,bih->bqh", weights, memory["values"])
         return self.combine(jnp.concatenate([d, context], axis=-1)), weights

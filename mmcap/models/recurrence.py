@@ -1,13 +1,16 @@
-"""LSTM and GRU recurrences over inputs that are already projected to the gates.
+"""LSTM and GRU recurrences.
 
 Only the recurrent matmul has to run step by step. The input projection happens once before the
-scan, and the LSTM's hand-written backward pass leaves its weight gradient to one matmul after it.
+scan, and the LSTM's hand-written backward pass leaves each weight gradient to one matmul after it.
 """
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
+
+from mmcap.models.layout import transposed
 
 Hidden = Float[Array, "*batch hidden"]
 Gates = Float[Array, "*batch gates"]
@@ -15,23 +18,34 @@ Kernel = Float[Array, "hidden gates"]
 HiddenSteps = Float[Array, "steps batch hidden"]
 GateSteps = Float[Array, "steps batch gates"]
 Start = Float[Array, "batch hidden"]
+Bias = Float[Array, " gates"]
+Pair = tuple[Array, Array]
 
 
-def _activate(gates: Gates) -> tuple[Hidden, Hidden, Hidden, Hidden]:
-    """Split into the input, forget, candidate and output gates, in PyTorch's order."""
-    i, f, g, o = jnp.split(gates, 4, axis=-1)
-    return jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
+def project(x: Hidden, kernel: Kernel, bias: Bias) -> Gates:
+    """x W + b: what the inputs add to the gates."""
+    return (x.reshape(-1, len(kernel)) @ kernel + bias[None]).reshape(*x.shape[:-1], -1)
+
+
+def _activate(gates: Gates) -> Gates:
+    """The input, forget, candidate and output gates, in that order, by one pass of tanh.
+
+    The candidate is tanh(x), and each of the others sigmoid(x) = tanh(x / 2) / 2 + 1 / 2.
+    """
+    scale = np.repeat(np.float32([0.5, 0.5, 1, 0.5]), gates.shape[-1] // 4)
+    scale = scale.reshape(*[1] * (gates.ndim - 1), -1)
+    return jnp.tanh(gates * scale) * scale + (1 - scale)
 
 
 def _advance(gates: Gates, c: Hidden) -> tuple[Hidden, Hidden]:
-    i, f, g, o = _activate(gates)
+    i, f, g, o = jnp.split(gates, 4, axis=-1)
     c = f * c + i * g
     return o * jnp.tanh(c), c
 
 
 def lstm_step(inputs: Gates, kernel: Kernel, h: Hidden, c: Hidden) -> tuple[Hidden, Hidden]:
     """c' = f c + i g and h' = o tanh(c'), with the gates taken from inputs + h W."""
-    return _advance(inputs + h @ kernel, c)
+    return _advance(_activate(inputs + h @ kernel), c)
 
 
 def gru_step(inputs: Gates, kernel: Kernel, h: Hidden) -> Hidden:
@@ -45,7 +59,7 @@ def gru_step(inputs: Gates, kernel: Kernel, h: Hidden) -> Hidden:
 def gru_scan(inputs: GateSteps, kernel: Kernel, h: Start) -> HiddenSteps:
     """Return h after every step."""
 
-    def step(h: Array, x: Array) -> tuple[Array, Array]:
+    def step(h: Array, x: Array) -> Pair:
         h = gru_step(x, kernel, h)
         return h, h
 
@@ -53,36 +67,36 @@ def gru_scan(inputs: GateSteps, kernel: Kernel, h: Start) -> HiddenSteps:
 
 
 def plain_lstm_scan(
-    inputs: GateSteps, kernel: Kernel, h: Start, c: Start
+    x: HiddenSteps, input_kernel: Kernel, bias: Bias, kernel: Kernel, h: Start, c: Start
 ) -> tuple[HiddenSteps, HiddenSteps]:
     """Return h and c after every step. This is the definition that `lstm_scan` is held to."""
 
-    def step(state: tuple[Array, Array], x: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        state = lstm_step(x, kernel, *state)
+    def step(state: Pair, inputs: Array) -> tuple[Pair, Pair]:
+        state = lstm_step(inputs, kernel, *state)
         return state, state
 
-    return lax.scan(step, (h, c), inputs)[1]
+    return lax.scan(step, (h, c), project(x, input_kernel, bias))[1]
 
 
 def _forward(
-    inputs: Array, kernel: Array, h0: Array, c0: Array
-) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-    def step(state: tuple[Array, Array], x: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-        gates = x + state[0] @ kernel
+    x: Array, input_kernel: Array, bias: Array, kernel: Array, h0: Array, c0: Array
+) -> tuple[Pair, tuple[Array, ...]]:
+    def step(state: Pair, inputs: Array) -> tuple[Pair, tuple[Array, ...]]:
+        gates = _activate(inputs + state[0] @ kernel)
         state = _advance(gates, state[1])
         return state, (*state, gates)
 
-    h, c, gates = lax.scan(step, (h0, c0), inputs)[1]
-    return (h, c), (kernel, h0, c0, h, c, gates)
+    h, c, gates = lax.scan(step, (h0, c0), project(x, input_kernel, bias))[1]
+    return (h, c), (x, input_kernel, kernel, h0, c0, h, c, gates)
 
 
-def _backward(saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tuple[Array, ...]:
-    kernel, h0, c0, h, c, gates = saved
-    transposed = lax.optimization_barrier(kernel.T)  # or XLA transposes it again at every step
+def _backward(saved: tuple[Array, ...], cotangents: Pair) -> tuple[Array, ...]:
+    x, input_kernel, kernel, h0, c0, h, c, gates = saved
+    back = transposed(kernel)
 
-    def step(carry: tuple[Array, Array], xs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+    def step(carry: Pair, xs: tuple[Array, ...]) -> tuple[Pair, Array]:
         dh_out, dc_out, gates, c, c_before = xs
-        i, f, g, o = _activate(gates)
+        i, f, g, o = jnp.split(gates, 4, axis=-1)
         squashed = jnp.tanh(c)
         dh = carry[0] + dh_out
         dc = carry[1] + dc_out + dh * o * (1 - squashed**2)
@@ -95,7 +109,7 @@ def _backward(saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tupl
             ],
             axis=-1,
         )
-        return (d_gates @ transposed, dc * f), d_gates
+        return (d_gates @ back, dc * f), d_gates
 
     h_before = jnp.concatenate([h0[None], h[:-1]])
     c_before = jnp.concatenate([c0[None], c[:-1]])
@@ -105,8 +119,12 @@ def _backward(saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tupl
         (*cotangents, gates, c, c_before),
         reverse=True,
     )
-    d_kernel = h_before.reshape(-1, kernel.shape[0]).T @ d_gates.reshape(-1, kernel.shape[1])
-    return d_gates, d_kernel, dh0, dc0
+    d_gates = d_gates.reshape(-1, kernel.shape[1])
+    d_input_kernel, d_kernel = (
+        transposed(read.reshape(len(d_gates), -1)) @ d_gates for read in (x, h_before)
+    )
+    dx = (d_gates @ input_kernel.T).reshape(x.shape)
+    return dx, d_input_kernel, d_gates.sum(axis=0), d_kernel, dh0, dc0
 
 
 lstm_scan = jax.custom_vjp(plain_lstm_scan)

@@ -42,6 +42,7 @@ def create_run(
 
 class Run:
     def __init__(self, path: PathLike) -> None:
+        devices.configure()
         self.path = Path(path)
         marker = read_versioned(self.path / _MARKER, "run", VERSION)
         self.fingerprint: str = marker["data"]["fingerprint"]
@@ -80,7 +81,6 @@ class Run:
         """The model at its best epoch so far."""
         if not (history := self.checkpoints.history()):
             raise MmcapError(f"{self.path} has no checkpoint yet. Train it for an epoch first.")
-        devices.configure()
         return Trained(self, devices.replicate(self.checkpoints.params(best_epoch(history)["step"])))
 
     def write_metrics(self, history: History) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mmcap import devices
 from mmcap.console import note, progress_bar
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError
@@ -86,7 +85,6 @@ def fit(run: Run, data: Dataset) -> History:
     config, history = run.config.train, run.checkpoints.history()
     run.write_metrics(history)
     if not schedule.is_finished(config, history):
-        devices.configure()
         feed, validation = Feed(run, data.split("train")), Validation(run, data.split("val"))
         state = _resume(run, history)
         while not schedule.is_finished(config, history):
