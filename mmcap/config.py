@@ -3,7 +3,15 @@
 from dataclasses import asdict, field, fields, is_dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 from pydantic.dataclasses import dataclass
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -62,6 +70,13 @@ class TrainConfig:
     buckets: Annotated[tuple[Bucket, ...], Field(min_length=1)] | None = None
     loader: Literal["tf.data", "plain"] = "tf.data"
     tensorboard: bool = False
+
+    @field_validator("buckets")
+    @classmethod
+    def _last_is_largest(cls, buckets: tuple[Bucket, ...] | None) -> tuple[Bucket, ...] | None:
+        if buckets and buckets[-1] != tuple(map(max, zip(*buckets, strict=True))):
+            raise ValueError("the last bucket must be the largest, in items and in words")
+        return buckets
 
 
 @dataclass(frozen=True, config=STRICT)

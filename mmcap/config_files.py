@@ -41,7 +41,9 @@ def _parse_yaml(text: str, origin: object) -> Any:
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
-        raise MmcapError(f"{origin}{line}: not valid YAML: {getattr(error, 'problem', error)}.") from error
+        raise MmcapError(
+            f"{origin}{line}: not valid YAML: {getattr(error, 'problem', error)}."
+        ) from error
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -69,7 +71,9 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, value = override.partition("=")
         if not equals:
-            raise MmcapError(f"{override!r} is no override. Write KEY=VALUE, as in model.hidden=512.")
+            raise MmcapError(
+                f"{override!r} is no override. Write KEY=VALUE, as in model.hidden=512."
+            )
         parsed[key.strip()] = _parse_yaml(value, override)
     return parsed
 

@@ -24,7 +24,9 @@ def read_text(path: Path) -> str:
     try:
         raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     except (OSError, EOFError, zlib.error) as error:
-        raise MmcapError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
+        raise MmcapError(
+            f"cannot read {path}: {getattr(error, 'strerror', 0) or error}."
+        ) from error
     # Left to choose among all encodings, the library misreads short Windows-1252 files.
     match = from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
     if match is None:

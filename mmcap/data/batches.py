@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -53,6 +54,15 @@ class Columns:
         objects, counts = self._objects(self.objects, images, self.objects.lengths[images].max())
         return objects.sum(axis=1) / np.maximum(counts, 1, dtype=np.float32)[:, None]
 
+    def describe_objects(self, image: int) -> list[dict[str, Any]]:
+        """The box, score and label, where known, of each object that the model reads."""
+        if self.objects is None or "objects" not in self.inputs:
+            return []
+        columns = {"box": "object_boxes", "score": "object_scores", "label": "object_labels"}
+        known = {key: self.arrays[name] for key, name in columns.items() if name in self.arrays}
+        rows = self.objects.values[self.objects.offsets[image] : self.objects.offsets[image + 1]]
+        return [{key: array[row].tolist() for key, array in known.items()} for row in rows]
+
     def gather(self, images: Rows, items: int, sentences: Rows | int = 0) -> Batch:
         """The inputs of these images. `sentences` picks among an image's source sentences."""
         batch = {}
@@ -85,7 +95,12 @@ class Examples:
 
 
 def build_batch(
-    columns: Columns, examples: Examples, rows: Rows, items: int, steps: int, sentences: Rows | int = 0
+    columns: Columns,
+    examples: Examples,
+    rows: Rows,
+    items: int,
+    steps: int,
+    sentences: Rows | int = 0,
 ) -> Batch:
     """A teacher-forced batch. Padding tokens and FILLER rows have weight zero."""
     real, rows = rows != FILLER, np.maximum(rows, 0)

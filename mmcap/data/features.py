@@ -101,7 +101,9 @@ def _read_objects(path: Path) -> dict[str, np.ndarray]:
     except _UNREADABLE as error:
         raise MmcapError(f"cannot read {path} as a .npz of plain arrays: {error}.") from error
     if absent := [name for name in ("image_id", "features") if name not in table]:
-        raise MmcapError(f"{path} needs the arrays image_id and features, and lacks {some(absent)}.")
+        raise MmcapError(
+            f"{path} needs the arrays image_id and features, and lacks {some(absent)}."
+        )
     _check_matrix(table["features"], f"features in {path}")
     rows = len(table["features"])
     shapes = {"image_id": (rows,), "boxes": (rows, 4), "scores": (rows,), "labels": (rows,)}

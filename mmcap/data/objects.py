@@ -9,7 +9,9 @@ from mmcap.data.ragged import Ragged, offsets_of, ranks_within
 from mmcap.errors import MmcapError
 
 
-def _sort_key(arrays: Mapping[str, np.ndarray], chosen: np.ndarray, order: str, seed: int) -> np.ndarray:
+def _sort_key(
+    arrays: Mapping[str, np.ndarray], chosen: np.ndarray, order: str, seed: int
+) -> np.ndarray:
     if order == "file":
         return chosen
     if order == "random":

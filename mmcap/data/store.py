@@ -60,7 +60,9 @@ class Dataset:
         self.path = Path(path).resolve()
         self.manifest = read_versioned(Path(path) / MANIFEST, _KIND, VERSION)
         self.fingerprint: str = self.manifest["fingerprint"]
-        self.arrays = {name: self._open(name) for name in _ARRAYS if name in self.manifest["arrays"]}
+        self.arrays = {
+            name: self._open(name) for name in _ARRAYS if name in self.manifest["arrays"]
+        }
 
     def _damaged(self, file: str, cause: object) -> MmcapError:
         return MmcapError(f"{self.path / file} is damaged ({cause}). Prepare the data set again.")

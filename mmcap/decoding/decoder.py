@@ -10,12 +10,13 @@ from jaxtyping import Array, Float, Int
 
 from mmcap.config import DecodeConfig
 from mmcap.decoding.search import beam_search, greedy
+from mmcap.errors import MmcapError
 from mmcap.models.base import Captioner
 
 
 def _attention(
     model: Captioner, variables: Any, memory: Any, state: Any, tokens: Int[Array, "batch length"]
-) -> Float[Array, "batch 1 length items"] | None:
+) -> Float[Array, "batch 1 length items"]:
     """Read the tokens again, keeping the weights. The search itself then carries none."""
 
     def step(state: Any, token: Array) -> tuple[Any, Any]:
@@ -24,7 +25,7 @@ def _attention(
 
     state, first = step(state, tokens[:, 0])
     if first is None:
-        return None
+        raise MmcapError("this model has no attention. Leave out --attention.")
     later = lax.scan(step, state, tokens[:, 1:].T)[1]
     return jnp.concatenate([first[None], later]).transpose(1, 2, 0, 3)
 

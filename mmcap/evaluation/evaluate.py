@@ -48,7 +48,9 @@ def evaluate_split(
     captions = caption_all(trained, columns, settings)
     texts = [caption.text for caption in captions]
     if out is not None:
-        write_results(out, [{"image_id": i, "caption": t} for i, t in zip(split.ids, texts, strict=True)])
+        write_results(
+            out, [{"image_id": i, "caption": t} for i, t in zip(split.ids, texts, strict=True)]
+        )
     report = score_captions(texts, references, names)
     report.others = _shares(run, captions, references)
     if "perplexity" in names:
@@ -88,7 +90,9 @@ def evaluate(
         check_output(Path(path), overwrite)
     opened = Run(run)
     lang, images = opened.config.language, opened.dataset(data).split(split)
-    settings = decode_settings(opened.config, beam=beam, length_penalty=length_penalty, batch_size=batch_size)
+    settings = decode_settings(
+        opened.config, beam=beam, length_penalty=length_penalty, batch_size=batch_size
+    )
     options = scoring_options(lang, lowercase, idf, paraphrases)
     references = References(images.ids, images.captions(lang), lang, options)
     texts, report = evaluate_split(

@@ -32,7 +32,10 @@ def _last_states(model: Captioner) -> Callable[[Any, Any], np.ndarray]:
 
 
 def _each(
-    function: Callable[[Any, Any], np.ndarray], trained: Trained, columns: Columns, examples: Examples
+    function: Callable[[Any, Any], np.ndarray],
+    trained: Trained,
+    columns: Columns,
+    examples: Examples,
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each example's number and result. No sentence is cut, and few shapes are compiled."""
     lengths, items = examples.tokens.lengths, int(columns.items.max())

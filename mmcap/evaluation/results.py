@@ -29,7 +29,9 @@ def read_entries(path: Path) -> list[Entry]:
     content = read_json(path)
     entries = content.get("annotations") if isinstance(content, dict) else content
     if not isinstance(entries, list) or not entries:
-        raise MmcapError(f'{path} has no captions. It needs a list of {{"image_id": ..., "caption": ...}}.')
+        raise MmcapError(
+            f'{path} has no captions. It needs a list of {{"image_id": ..., "caption": ...}}.'
+        )
     for number, entry in enumerate(entries, 1):
         fields = entry if isinstance(entry, dict) else {}
         if type(fields.get("image_id")) not in (str, int) or type(fields.get("caption")) is not str:
@@ -40,7 +42,9 @@ def read_entries(path: Path) -> list[Entry]:
     return [(entry["image_id"], entry["caption"]) for entry in entries]
 
 
-def match_ids(entries: Sequence[Entry], known: Sequence[ImageId], path: Path, where: str) -> list[int]:
+def match_ids(
+    entries: Sequence[Entry], known: Sequence[ImageId], path: Path | str, where: str
+) -> list[int]:
     """The place among the known images of each entry's image. 42 and "42" are the same image."""
     place = {str(image): row for row, image in enumerate(known)}
     if strangers := [image for image, _ in entries if str(image) not in place]:

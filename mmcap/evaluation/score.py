@@ -33,7 +33,9 @@ def _guess_split(data: Dataset, results: Path, entries: Sequence[Entry] | None) 
     lines = len(read_lines(results))
     if len(fitting := [name for name, size in sizes.items() if size == lines]) != 1:
         listed = some((f"{name} ({size:,})" for name, size in sizes.items()), 10)
-        raise MmcapError(f"which split do the {lines:,} lines of {results} describe? Pass --split: {listed}.")
+        raise MmcapError(
+            f"which split do the {lines:,} lines of {results} describe? Pass --split: {listed}."
+        )
     return fitting[0]
 
 
@@ -41,7 +43,9 @@ def _from_dataset(data: Dataset, split: str, lang: str | None) -> tuple[ByImage,
     if lang is None:
         lang = data.languages[0] if len(data.languages) == 1 else "en"
         if len(data.languages) > 1:
-            warn(f"scoring against the English captions; --lang picks from {some(data.languages, 20)}")
+            warn(
+                f"scoring against the English captions; --lang picks from {some(data.languages, 20)}"
+            )
     images = data.split(split)
     return dict(zip(images.ids, images.captions(lang), strict=True)), lang
 
@@ -59,7 +63,9 @@ def _from_files(paths: Sequence[Path]) -> ByImage:
     if not (count := max(filled, default=0)):
         raise MmcapError(f"{some(paths)} holds no references.")
     columns = [read_aligned(path, count, "the longest reference file") for path in paths]
-    return {n: [text for text in texts if text] for n, texts in enumerate(zip(*columns, strict=True), 1)}
+    return {
+        n: [text for text in texts if text] for n, texts in enumerate(zip(*columns, strict=True), 1)
+    }
 
 
 def score(
@@ -106,7 +112,9 @@ def score(
     if len(ids) < len(known):
         note(f"scoring {len(ids):,} of the {len(known):,} images in {where}")
     options = scoring_options(lang, lowercase, idf, paraphrases)
-    report = score_captions(captions, References(ids, [known[i] for i in ids], lang, options), names)
+    report = score_captions(
+        captions, References(ids, [known[i] for i in ids], lang, options), names
+    )
     if per_image:
         write_json(Path(per_image), report.per_image(captions))
     return report.scores()

@@ -26,6 +26,8 @@ class Validation:
     def measure(self, trained: Trained) -> dict[str, float]:
         start = time.perf_counter()
         texts = [caption.text for caption in caption_all(trained, self._columns, self._settings)]
-        line = {f"val_{name}": MEASURES[name](texts, self._references).score for name in self._metrics}
+        line = {
+            f"val_{name}": MEASURES[name](texts, self._references).score for name in self._metrics
+        }
         line["val_perplexity"] = perplexity(trained, self._columns, self._examples)
         return line | {"val_seconds": round(time.perf_counter() - start, 3)}

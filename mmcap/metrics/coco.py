@@ -53,7 +53,9 @@ class _Weighted:
         """The clipped cosine, averaged over the orders, with a Gaussian length penalty."""
         total = 0.0
         for order, (own, other) in enumerate(zip(self.vectors, reference.vectors, strict=True)):
-            overlap = sum(min(w, other[ngram]) * other[ngram] for ngram, w in own.items() if ngram in other)
+            overlap = sum(
+                min(w, other[ngram]) * other[ngram] for ngram, w in own.items() if ngram in other
+            )
             total += overlap / (self.norms[order] * reference.norms[order]) if overlap else 0
         gap = self.bigrams - reference.bigrams
         return total / _ORDERS * math.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))

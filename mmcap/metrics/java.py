@@ -32,10 +32,14 @@ def find_java(metric: str, variable: str = "MMCAP_JAVA") -> str:
     return program
 
 
-def run_java(java: str, arguments: Sequence[object], text: str = "") -> subprocess.CompletedProcess[str]:
+def run_java(
+    java: str, arguments: Sequence[object], text: str = ""
+) -> subprocess.CompletedProcess[str]:
     command = [java, *_PORTABLE, *map(str, arguments)]
     try:
-        done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+        done = subprocess.run(
+            command, input=text, capture_output=True, encoding="utf-8", errors="replace"
+        )
     except OSError as error:
         raise MetricError(f"cannot start {java}: {error}") from error
     if done.returncode:

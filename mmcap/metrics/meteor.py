@@ -25,7 +25,9 @@ class _Language:
 
 
 _LANGUAGES = {
-    "en": _Language({"exact": 1, "stem": 0.6, "synonym": 0.8, "paraphrase": 0.6}, 0.85, 0.2, 0.6, 0.75),
+    "en": _Language(
+        {"exact": 1, "stem": 0.6, "synonym": 0.8, "paraphrase": 0.6}, 0.85, 0.2, 0.6, 0.75
+    ),
     "de": _Language({"exact": 1, "stem": 0.8, "paraphrase": 0.2}, 0.95, 1.0, 0.55, 0.55),
     "fr": _Language({"exact": 1, "stem": 0.2, "paraphrase": 0.4}, 0.9, 1.4, 0.6, 0.65),
     "cs": _Language({"exact": 1, "paraphrase": 0.4}, 0.95, 0.2, 0.6, 0.8),
@@ -35,7 +37,13 @@ _LANGUAGES = {
 }
 # The jar's counts for a sentence. Each pair is (caption, reference); a module has a pair for
 # content words and a pair for function words.
-_LENGTHS, _FUNCTION_WORDS, _MODULES, _CHUNKS, _MATCHED = slice(2), slice(2, 4), slice(4, 20), 20, slice(21, 23)
+_LENGTHS, _FUNCTION_WORDS, _MODULES, _CHUNKS, _MATCHED = (
+    slice(2),
+    slice(2, 4),
+    slice(4, 20),
+    20,
+    slice(21, 23),
+)
 _COUNTS = 23
 
 
@@ -71,7 +79,16 @@ def meteor(captions: Sequence[str], references: References) -> Measurement:
     java, lang = check(references), _language(references.lang)
     table = references.options.paraphrases or packaged(f"meteor/data/paraphrase-{lang}.gz")
     modules = [m for m in _LANGUAGES[lang].weights if m != "paraphrase" or table.is_file()]
-    arguments = ["-Xmx2G", "-jar", packaged("meteor/meteor-1.5.jar"), "-", "-", "-stdio", "-l", lang]
+    arguments = [
+        "-Xmx2G",
+        "-jar",
+        packaged("meteor/meteor-1.5.jar"),
+        "-",
+        "-",
+        "-stdio",
+        "-l",
+        lang,
+    ]
     arguments += ["-lower" if lang == "other" else "-norm", "-m", " ".join(modules)]
     if "paraphrase" in modules:
         arguments += ["-a", table.resolve()]

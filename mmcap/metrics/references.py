@@ -32,7 +32,9 @@ class References:
     def __post_init__(self) -> None:
         # ROUGE-L would give an empty caption full marks against an empty reference.
         if empty := [image for image, own in zip(self.ids, self.tokens, strict=True) if not own]:
-            raise MmcapError(f"no reference of {some(empty)} has any words. Correct or remove them.")
+            raise MmcapError(
+                f"no reference of {some(empty)} has any words. Correct or remove them."
+            )
 
     @cached_property
     def tokens(self) -> list[list[str]]:

@@ -13,7 +13,11 @@ _TRIALS_AT_ONCE = 500
 
 
 def p_value(
-    first: Runs, second: Runs, reduce: Callable[[Totals], Scores], trials: int = 10_000, seed: int = 0
+    first: Runs,
+    second: Runs,
+    reduce: Callable[[Totals], Scores],
+    trials: int = 10_000,
+    seed: int = 0,
 ) -> float:
     """The chance of a gap this large between two systems' mean scores if they were alike.
 

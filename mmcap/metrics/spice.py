@@ -46,7 +46,9 @@ def spice(captions: Sequence[str], references: References) -> Measurement:
         run_java(java, [*program, given, "-out", found, "-silent"])
         try:
             results = json.loads(found.read_bytes())
-            scores = {int(image["image_id"]): float(image["scores"]["All"]["f"]) for image in results}
+            scores = {
+                int(image["image_id"]): float(image["scores"]["All"]["f"]) for image in results
+            }
             return averaged([scores[number] for number in range(len(images))], "spice:1.0")
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise MetricError(f"SPICE did not score every image: {error!r}") from error

@@ -49,4 +49,6 @@ def moses_bleu(captions: Sequence[str], references: References) -> Measurement:
 
     normalize = MosesPunctNormalizer(references.lang).normalize
     tokenize = partial(MosesTokenizer(references.lang).tokenize, return_str=True)
-    return _measure("moses_bleu", captions, references, lambda text: tokenize(normalize(text.lower())))
+    return _measure(
+        "moses_bleu", captions, references, lambda text: tokenize(normalize(text.lower()))
+    )

@@ -47,7 +47,9 @@ class Mat(Captioner):
     def _drop(self, x: Array) -> Array:
         return dropout(self, x, self.config.dropout)
 
-    def _items(self, inputs: Inputs) -> tuple[Float[Array, "items batch hidden"], Int[Array, " batch"]]:
+    def _items(
+        self, inputs: Inputs
+    ) -> tuple[Float[Array, "items batch hidden"], Int[Array, " batch"]]:
         """The projected sequence, and where in it the whole image stands."""
         image = self.project_image(inputs["image"])[None]
         if not self.config.objects:

@@ -65,7 +65,10 @@ class Run:
         """The data set at `path`, or else the one that the run was trained on."""
         if path is not None:
             return Dataset(path)
-        if self._data_path.is_dir() and (data := Dataset(self._data_path)).fingerprint == self.fingerprint:
+        if (
+            self._data_path.is_dir()
+            and (data := Dataset(self._data_path)).fingerprint == self.fingerprint
+        ):
             return data
         raise MmcapError(
             f"{self._data_path}, where {self.path} was trained, has moved or changed. Pass --data."
@@ -81,16 +84,23 @@ class Run:
         """The model at its best epoch so far."""
         if not (history := self.checkpoints.history()):
             raise MmcapError(f"{self.path} has no checkpoint yet. Train it for an epoch first.")
-        return Trained(self, devices.replicate(self.checkpoints.params(best_epoch(history)["step"])))
+        return Trained(
+            self, devices.replicate(self.checkpoints.params(best_epoch(history)["step"]))
+        )
 
     def write_metrics(self, history: History) -> None:
         """Bring metrics.jsonl level with the history, whose true copy is in the checkpoint."""
-        path, text = self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in history)
+        path, text = (
+            self.path / "metrics.jsonl",
+            "".join(json.dumps(line) + "\n" for line in history),
+        )
         if not path.exists() or path.read_bytes() != text.encode():
             write_text(path, text)
 
     def copy_to(self, folder: Path) -> None:
-        shutil.copytree(self.path, folder, ignore=shutil.ignore_patterns(".*", "cache", "tensorboard"))
+        shutil.copytree(
+            self.path, folder, ignore=shutil.ignore_patterns(".*", "cache", "tensorboard")
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -65,7 +65,9 @@ _SPELLINGS = {
     **{"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"},
     **{"€": "$", "£": "#", "¢": "cents", "½": "1/2", "¼": "1/4", "¾": "3/4"},
 }
-_DROPPED = regex.compile(r"[.?!,:;'\"`‘’‛“”«»‹›…–—―]|\.{3,}|-{1,4}|[\U00010000-\U0010ffff\p{C}\ufe0f]")
+_DROPPED = regex.compile(
+    r"[.?!,:;'\"`‘’‛“”«»‹›…–—―]|\.{3,}|-{1,4}|[\U00010000-\U0010ffff\p{C}\ufe0f]"
+)
 _CONTRACTION = regex.compile(f"{_CLITIC}|{_NEGATION}")
 _ENTITY = regex.compile(r"&(?:amp|apos|quot|lt|gt|nbsp);")
 

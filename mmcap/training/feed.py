@@ -39,7 +39,9 @@ class Feed:
             fewer = replace(config.data, max_objects=max(1, most_items - 1))
             self._columns = columns_for(run, split, fewer, cached=True)
         if cut := int((sizes[:, 1] > most_steps).sum()):
-            note(f"{cut:,} of {len(sizes):,} training captions are cut after {most_steps - 1} words")
+            note(
+                f"{cut:,} of {len(sizes):,} training captions are cut after {most_steps - 1} words"
+            )
         self._plan = Plan(sizes, buckets, config.train.batch_size)
         self._stream = open_stream(config.train.loader)
 
@@ -51,7 +53,9 @@ class Feed:
         rows, shapes = self._plan.epoch(config.seed, epoch)
         sentences = examples.ranks
         if config.data.pairing == "random":
-            sentences = np.random.default_rng([config.seed, epoch, 2]).integers(2**31, size=len(examples))
+            sentences = np.random.default_rng([config.seed, epoch, 2]).integers(
+                2**31, size=len(examples)
+            )
         size = devices.padded_rows(config.train.batch_size)
 
         def build(step: int) -> Batch:

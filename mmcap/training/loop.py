@@ -57,7 +57,9 @@ def _resume(run: Run, history: History) -> TrainState:
 
 def _report(run: Run, line: dict[str, Any]) -> None:
     scores = ", ".join(
-        f"{key[4:]} {value:.2f}" for key, value in line.items() if key.startswith("val_") and key != "val_seconds"
+        f"{key[4:]} {value:.2f}"
+        for key, value in line.items()
+        if key.startswith("val_") and key != "val_seconds"
     )
     note(
         f"epoch {line['epoch']}: loss {line['train_loss']:.3f}, "
@@ -67,7 +69,9 @@ def _report(run: Run, line: dict[str, Any]) -> None:
     if run.config.train.tensorboard:
         from tensorboardX import SummaryWriter
 
-        with SummaryWriter(str(run.path / "tensorboard"), filename_suffix=f".{line['epoch']}") as writer:
+        with SummaryWriter(
+            str(run.path / "tensorboard"), filename_suffix=f".{line['epoch']}"
+        ) as writer:
             for key in line.keys() - {"epoch", "best"}:
                 writer.add_scalar(key, line[key], line["epoch"])
 

@@ -56,7 +56,9 @@ def source_config(config: Config, overrides: dict[str, Any], data: Dataset) -> C
     own = {"seed": config.seed, "data.target": config.data.source, "data.source": None}
     source = load_config(config.source_model, shared | own)
     if source.source_model:
-        raise MmcapError(f"source_model {config.source_model} has a source model. Name one without.")
+        raise MmcapError(
+            f"source_model {config.source_model} has a source model. Name one without."
+        )
     return resolve(source, data)
 
 
@@ -68,7 +70,9 @@ def _create(folder: Path, config: Config, data: Dataset, source: Run | None) -> 
     captions = (text for texts in data.split("train").captions(config.language) for text in texts)
     vocabulary = Vocabulary.build(captions, config.data.min_count, config.data.rare_words == "drop")
     if not vocabulary.words:
-        raise MmcapError(f"no training word occurs {config.data.min_count} times. Lower data.min_count.")
+        raise MmcapError(
+            f"no training word occurs {config.data.min_count} times. Lower data.min_count."
+        )
     run = create_run(folder, config, vocabulary, widths, data)
     if source is None:
         columns_for(run, data.split("val"))  # refuses options that these features cannot serve
@@ -98,18 +102,18 @@ def create(out: Path, config: Config, data: Dataset, source: Config | Run | None
     return Run(out)
 
 
-def check_same(run: Run, config: Config, fingerprint: str) -> None:
-    """Refuse to go on with another data set or config, naming the difference."""
-    if fingerprint != run.fingerprint:
+def check_same(path: Path, before: tuple[Config, str], now: tuple[Config, str]) -> None:
+    """Refuse to go on with another config or data fingerprint, naming the difference."""
+    if before[1] != now[1]:
         raise MmcapError(
-            f"{run.path} was trained on another data set (fingerprint {run.fingerprint}, not "
-            f"{fingerprint}). Pass that one, or choose another --out."
+            f"{path} comes from another data set (fingerprint {before[1]}, not {now[1]}). "
+            "Pass that one, or choose another --out."
         )
-    old, new = flatten(run.config), flatten(config)
+    old, new = flatten(before[0]), flatten(now[0])
     changed = [key for key in old if key not in _FREE_KEYS and old[key] != new.get(key)]
     if changed:
         differences = some(f"{key}={old[key]} (now {new.get(key)})" for key in changed)
         raise MmcapError(
-            f"{run.path} was started with {differences}. Resume it with the same settings, "
+            f"{path} was started with {differences}. Resume it with the same settings, "
             "or choose another --out."
         )

@@ -36,7 +36,9 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
         optax.add_decayed_weights(2 * config.l2) if config.l2 else optax.identity(),
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         # The constant schedule gives SGD a step count, so that there is a state to save.
-        optax.scale_by_adam() if config.optimizer == "adam" else optax.scale_by_schedule(lambda _: 1.0),
+        optax.scale_by_adam()
+        if config.optimizer == "adam"
+        else optax.scale_by_schedule(lambda _: 1.0),
     )
 
 
@@ -73,6 +75,8 @@ def make_step(
         loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
         direction, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
         params = jax.tree.map(lambda p, d: p - settings.learning_rate * d, state.params, direction)
-        return TrainState(params, optimizer_state, state.step + 1, state.loss + loss * config.batch_size)
+        return TrainState(
+            params, optimizer_state, state.step + 1, state.loss + loss * config.batch_size
+        )
 
     return devices.update_in_parallel(update)

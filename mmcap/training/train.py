@@ -18,9 +18,12 @@ from mmcap.training.loop import fit
 def train_run(config: Config, data: Dataset, out: Path, source: Config | Run | None) -> Run:
     """Train a resolved config. A source model that is only a config is trained first."""
     run = setup.create(out, config, data, source) if is_vacant(out) else Run(out)
-    setup.check_same(run, config, data.fingerprint)
+    setup.check_same(out, (run.config, run.fingerprint), (config, data.fingerprint))
     if isinstance(source, Run) and run.source is not None:
-        setup.check_same(run.source, source.config, source.fingerprint)
+        inside = run.source
+        setup.check_same(
+            inside.path, (inside.config, inside.fingerprint), (source.config, source.fingerprint)
+        )
     with run.locked():
         run.update(config, data)
         if run.source is not None and isinstance(source, Config) and not run.checkpoints.history():

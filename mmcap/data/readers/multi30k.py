@@ -46,7 +46,9 @@ def _find_images(folder: Path, split: str) -> Path:
     for file in sorted(folder.glob("*")):
         if file.name.lower() in (f"{split}.txt", f"{split}_images.txt"):
             return file
-    raise MmcapError(f"{folder} has no {split}.txt or {split}_images.txt to name that split's images.")
+    raise MmcapError(
+        f"{folder} has no {split}.txt or {split}_images.txt to name that split's images."
+    )
 
 
 def read(path: Path, options: ReadOptions) -> list[Record]:

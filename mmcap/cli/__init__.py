@@ -1,0 +1,36 @@
+"""The `mmcap` program. Commands parse, call the public function of the same name, and print."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from mmcap.cli import ablate, demo, evaluate, generate, logprob, prepare, score, train
+from mmcap.errors import MmcapError
+from mmcap.version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for module in (demo, prepare, train, generate, evaluate, score, logprob, ablate):
+    app.command(module.__name__.rpartition(".")[2])(module.command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mmcap {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train, decode and score image-description models in JAX."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="mmcap")
+    except (MmcapError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import mmcap
+from mmcap.cli import options
+from mmcap.errors import MmcapError
+
+
+def command(
+    study: Annotated[str, Argument(help="A YAML file, or a shipped name such as studies/elliott.")],
+    data: options.Data,
+    out: Annotated[Path, Option(help="The study's folder. An existing study is resumed.")],
+    overrides: options.Overrides = None,
+    seeds: Annotated[str | None, Option(help="Seeds in place of the study's, as in 0,1,2.")] = None,
+) -> None:
+    """Train and score a grid of configs and seeds, and write its tables."""
+    try:
+        chosen = None if seeds is None else [int(seed) for seed in seeds.split(",")]
+    except ValueError as error:
+        raise MmcapError(
+            f"--seeds takes integers with commas, as in 0,1,2, not {seeds!r}."
+        ) from error
+    mmcap.ablate(study, data, out, overrides or (), seeds=chosen)
+    print((out / "results.md").read_text(encoding="utf-8"), end="")

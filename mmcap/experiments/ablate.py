@@ -1,0 +1,122 @@
+"""Running a study: train and score what is missing from its grid, then write its tables."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mmcap.config import Config
+from mmcap.config_files import Overrides, locate, parse_overrides
+from mmcap.console import note, warn
+from mmcap.data.store import Dataset
+from mmcap.errors import MmcapError
+from mmcap.evaluation.evaluate import MODEL_METRICS, evaluate_split
+from mmcap.evaluation.inputs import reads
+from mmcap.experiments.outcome import Outcome
+from mmcap.experiments.study import Cell, Study, grid, load_study
+from mmcap.experiments.tables import CONTROL_METRIC, summarise, write_tables
+from mmcap.files import PathLike, is_vacant
+from mmcap.metrics.references import References
+from mmcap.metrics.scoring import choose, warn_of_failures
+from mmcap.runs.checkpoints import best_epoch
+from mmcap.runs.run import Run
+from mmcap.training.setup import check_same
+from mmcap.training.train import train_run
+
+
+class _Runner:
+    def __init__(self, study: Study, cells: Sequence[Cell], data: Dataset, out: Path) -> None:
+        self._study, self._cells, self._data, self._out = study, cells, data, out
+        self.metrics = choose(study.metrics, MODEL_METRICS)
+        if not self.metrics:
+            raise MmcapError("the study names no metric. Give it `metrics: [bleu4, cider]`.")
+        self._split = split = data.split(study.split)
+        self._references = {
+            lang: References(split.ids, split.captions(lang), lang)
+            for lang in {cell.config.language for cell in cells}
+        }
+        for references in self._references.values():
+            warn_of_failures(self.metrics, references)
+
+    def _source(self, config: Config) -> Run:
+        """The study's own run of this config if it has one, else a run that its users share."""
+        names = [cell.name for cell in self._cells if cell.config == config]
+        names += [f"{cell.name}.source" for cell in self._cells if cell.source == config]
+        return train_run(config, self._data, self._out / "runs" / names[0], None)
+
+    def _measure(self, cell: Cell) -> Outcome:
+        source = self._source(cell.source) if cell.source else None
+        run = train_run(cell.config, self._data, self._out / "runs" / cell.name, source)
+        job = (run.best(), self._split, self._references[run.config.language], run.config.decode)
+        _, report = evaluate_split(
+            *job, self.metrics, out=run.path / f"captions-{self._split.name}.json"
+        )
+        for metric, cause in report.failures.items():
+            warn(f"{cell.name}: {metric} failed: {cause}")
+        controls = {
+            name: evaluate_split(*job, [CONTROL_METRIC], name)[1].scores()
+            if reads(run, name)
+            else None
+            for name in self._study.controls
+        }
+        history = run.checkpoints.history()
+        training = {
+            "epochs": len(history),
+            "best_epoch": best_epoch(history)["epoch"],
+            "seconds": round(sum(line["train_seconds"] + line["val_seconds"] for line in history)),
+        }
+        rows = {name: measurement.rows for name, measurement in report.measurements.items()}
+        return Outcome(
+            cell.config,
+            run.fingerprint,
+            self._split.name,
+            training,
+            report.scores(),
+            dict(controls),
+            rows,
+        )
+
+    def outcome(self, cell: Cell) -> Outcome:
+        """The stored scores if they answer the study, else new ones."""
+        path = self._out / "scores" / f"{cell.name}.json"
+        if path.exists():
+            stored = Outcome.load(path)
+            check_same(
+                path, (stored.config, stored.fingerprint), (cell.config, self._data.fingerprint)
+            )
+            if (
+                (stored.config, stored.split) == (cell.config, self._split.name)
+                and all(stored.scores.get(metric) is not None for metric in self.metrics)
+                and all(control in stored.controls for control in self._study.controls)
+            ):
+                note(f"{cell.name} is already scored")
+                return stored
+        outcome = self._measure(cell)
+        outcome.save(path)
+        return outcome
+
+
+def ablate(
+    study: PathLike,
+    data: PathLike,
+    out: PathLike,
+    overrides: Overrides = (),
+    *,
+    seeds: Sequence[int] | None = None,
+) -> list[dict[str, Any]]:
+    """Train and score every system of a study for every seed, and write its tables into `out`.
+
+    Runs that are scored are skipped, and broken ones resumed. `overrides` apply to every config.
+    Returns the rows of `results.csv`.
+    """
+    path, dataset, out = locate(study), Dataset(data), Path(out)
+    loaded = load_study(path, {} if seeds is None else {"seeds": list(seeds)})
+    cells = grid(loaded, path.parent, parse_overrides(overrides), dataset)
+    if not (is_vacant(out) or (out / "runs").is_dir() or (out / "scores").is_dir()):
+        raise MmcapError(f"{out} exists and holds no study. Choose another --out.")
+    runner = _Runner(loaded, cells, dataset, out)
+    outcomes: dict[tuple[str, str], list[Outcome]] = {}
+    for cell in cells:
+        outcomes.setdefault((cell.group, cell.system), []).append(runner.outcome(cell))
+    rows = summarise(loaded, runner.metrics, outcomes)
+    write_tables(out, loaded, rows, outcomes)
+    return rows

@@ -1,0 +1,50 @@
+"""A finished run's scores on disk. They are all that a study's tables need, and they are small."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmcap.config import Config, flatten
+from mmcap.config_files import from_keys
+from mmcap.errors import MmcapError
+from mmcap.files import read_versioned, staged, write_versioned
+
+VERSION = 1
+_KIND = "study result"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    config: Config
+    fingerprint: str
+    split: str
+    training: dict[str, Any]  # epochs, best_epoch, seconds
+    scores: dict[str, Any]
+    controls: dict[str, dict[str, Any] | None]  # None for an input that the model does not read
+    statistics: dict[str, np.ndarray]  # per image, for each text metric that succeeded
+
+    def save(self, path: Path) -> None:
+        """The JSON file goes last, so where it exists the statistics do too."""
+        path.unlink(missing_ok=True)
+        with staged(path.with_suffix(".npz")) as new, new.open("wb") as file:
+            np.savez_compressed(file, allow_pickle=False, **self.statistics)
+        content = {name: value for name, value in vars(self).items() if name != "statistics"}
+        write_versioned(path, _KIND, VERSION, content | {"config": flatten(self.config)})
+
+    @classmethod
+    def load(cls, path: Path) -> "Outcome":
+        content = read_versioned(path, _KIND, VERSION)
+        try:
+            with np.load(path.with_suffix(".npz")) as archive:
+                statistics = dict(archive)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise MmcapError(
+                f"cannot read the statistics of {path}: {error}. Delete it to score again."
+            ) from error
+        plain = {
+            key: content[key] for key in ("fingerprint", "split", "training", "scores", "controls")
+        }
+        return cls(from_keys(content["config"], path), statistics=statistics, **plain)
