@@ -16,6 +16,7 @@ Shape = tuple[int, int]  # items, steps
 MAX_SHAPES = 16
 # One more shape has to save this many padded tokens an epoch to be worth compiling.
 _SHAPE_COST = 1000
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def _chunk(values: np.ndarray, batch_size: int, filler: int) -> np.ndarray:
@@ -69,5 +70,8 @@ class Plan:
         """Every step's rows, and its shape."""
         shuffled = np.random.default_rng([seed, epoch, 1]).permutation(len(self._buckets))
         rows = shuffled[np.argsort(self._buckets[shuffled], kind="stable")]
-        order = np.random.default_rng(epoch).permutation(len(self))
+        # Batches of one length each pull the model toward ending there. Striding through them by
+        # the golden ratio makes every few steps a fair sample of the lengths, so the pulls cancel.
+        spread = (np.random.default_rng(epoch).random() + np.arange(len(self)) * _GOLDEN) % 1
+        order = spread.argsort().argsort()
         return _chunk(rows, self._batch_size, FILLER)[order], self._shapes[order]

@@ -1,0 +1,53 @@
+"""Tests run on two CPU devices, with strict rank promotion and shapes checked at run time."""
+
+import os
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache/xla")
+
+import pytest
+from helpers import SIZES, TINY
+from hypothesis import settings
+
+import mmcap
+from mmcap.experiments.scenes import write_scenes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real():
+    if "MMCAP_DATA" not in os.environ:
+        pytest.skip("set MMCAP_DATA to the folder with Flickr8k, Multi30K and COCO")
+    return Path(os.environ["MMCAP_DATA"])
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, SIZES)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(scenes, tmp_path_factory):
+    out = tmp_path_factory.mktemp("data")
+    mmcap.prepare("multi30k", scenes, out, features=scenes, objects=scenes / "objects.npz")
+    return out
+
+
+@pytest.fixture(scope="session")
+def trained(data, tmp_path_factory):
+    """Give the folder of a small run of a shipped config, trained once. Do not change it."""
+    root = tmp_path_factory.mktemp("runs")
+
+    def run(config):
+        if not (root / config).exists():
+            mmcap.train(config, data, root / config, TINY | {"data.target": "de"})
+        return root / config
+
+    return run

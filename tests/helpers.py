@@ -1,0 +1,90 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from mmcap.cli import app
+from mmcap.config_files import load_config
+from mmcap.models import build_model, declared_inputs
+
+ROOT = Path(__file__).parents[1]
+SIZES = {"train": 600, "val": 20, "test": 21}
+TINY = {
+    "model.hidden": 32,
+    "model.dropout": 0.1,
+    "train.batch_size": 25,
+    "train.learning_rate": 0.02,
+    "train.max_epochs": 5,
+    "train.loader": "plain",
+    "decode.beam": 1,
+    "decode.max_length": 12,
+}
+WORDS = 9
+
+needs_java = pytest.mark.skipif(not shutil.which("java"), reason="needs Java on the PATH")
+
+
+def as_arguments(overrides):
+    return [f"{key}={value}" for key, value in overrides.items()]
+
+
+def invoke(*arguments):
+    """Run a command in this process, and return what it prints on stdout."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "mmcap", *map(str, arguments)]
+
+
+def spawn(*arguments, **environment):
+    """Run a command in a process of its own."""
+    return subprocess.run(
+        command(*arguments), capture_output=True, text=True, env=os.environ | environment
+    )
+
+
+def metrics_of(run):
+    """The lines of metrics.jsonl without their timings."""
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if not k.endswith("seconds")} for line in lines]
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def random_model(name, *overrides, image_width=5, words=WORDS):
+    """A shipped model, small, with every parameter random, and a batch for it."""
+    config = load_config(name, ["model.hidden=6", *overrides])
+    widths = {"image": image_width, "objects": 5, "source_vector": 4}
+    model = build_model(config, words, {key: widths[key] for key in declared_inputs(config)})
+    random = np.random.default_rng(0)
+
+    def normal(*shape):
+        return random.normal(0, 0.7, shape).astype(np.float32)
+
+    shapes = jax.eval_shape(model.initial_params, jax.random.key(0))
+    params = jax.tree.map(lambda leaf: jax.numpy.asarray(normal(*leaf.shape)), shapes)
+    targets = random.integers(2, words, (4, 5), dtype=np.int32)
+    batch = {
+        "image": normal(4, image_width),
+        "objects": normal(4, 3, 5),
+        "object_count": np.array([3, 0, 1, 2], np.int32),
+        "source_vector": normal(4, 4),
+        "tokens": np.hstack([np.ones((4, 1), np.int32), targets[:, :-1]]),
+        "targets": targets,
+        "weights": (np.arange(5) < np.array([[5], [2], [0], [4]])).astype(np.float32),
+    }
+    return model, params, batch

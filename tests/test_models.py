@@ -1,0 +1,129 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+import torch
+from flax import linen as nn
+from helpers import random_model
+from numpy.testing import assert_allclose
+
+from mmcap.models.layers import dropout
+from mmcap.models.loss import plain_token_losses, token_losses
+from mmcap.models.recurrence import lstm_scan, plain_lstm_scan
+
+CLOSE = {"rtol": 1e-4, "atol": 2e-5}
+
+
+def stepwise(model, params, batch):
+    """Logits and attention by the path that search takes."""
+    variables = model.for_search(params)
+    memory, state = model.apply(variables, batch, method="encode")
+    state, logits, attention = jax.tree.map(lambda x: x[:, None], state), [], []
+    for token in batch["tokens"].T:
+        hidden, state, weights = model.apply(
+            variables, memory, state, token[:, None], method="step"
+        )
+        logits.append(model.apply(variables, hidden, method="logits"))
+        attention.append(weights)
+    return jnp.hstack(logits), None if weights is None else jnp.hstack(attention)
+
+
+def weighted_loss(model):
+    def loss(params, batch):
+        return jnp.sum(model.apply({"params": params}, batch) * batch["weights"])
+
+    return jax.jit(jax.value_and_grad(loss))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "image_width"),
+    [
+        ("elliott/lm", 5),
+        ("elliott/mlm", 5),
+        ("elliott/mlm_to_lm", 5),
+        ("elliott/lm_to_mlm model.layers=2", 5),
+        ("elliott/mlm_to_mlm model.cell=gru model.layers=2 model.image=every", 5),
+        ("mat/mat", 5),
+        ("mat/mat", 7),
+        ("mat/no_attention", 5),
+        ("mat/image_only", 5),
+    ],
+)
+def test_logits_loss_and_gradients_equal_pytorch(arguments, image_width):
+    model, params, batch = random_model(*arguments.split(), image_width=image_width)
+    theirs = jax.tree.map(lambda x: torch.tensor(np.array(x, float), requires_grad=True), params)
+    rows, expected = oracles.run(model.config, theirs, batch)
+    expected.backward()
+
+    loss, grads = weighted_loss(model)(params, batch)
+    assert_allclose(loss, expected.item(), rtol=1e-5)
+    jax.tree.map(lambda ours, oracle: assert_allclose(ours, oracle.grad, **CLOSE), grads, theirs)
+    logits, attention = jax.jit(stepwise, static_argnums=0)(model, params, batch)
+    for row, (own_logits, own_attention) in enumerate(rows):
+        assert_allclose(logits[row], own_logits.detach(), **CLOSE)
+        if own_attention:
+            items = batch["object_count"][row] + 1
+            assert_allclose(attention[row, :, :items], torch.stack(own_attention).detach(), **CLOSE)
+            assert not attention[row, :, items:].any()
+
+
+def test_padding_the_objects_changes_nothing():
+    model, params, batch = random_model("mat/mat")
+    results = []
+    for width in (5, 15):
+        objects = np.pad(batch["objects"], ((0, 0), (0, width - 3), (0, 0)), constant_values=9.0)
+        results.append(weighted_loss(model)(params, batch | {"objects": objects}))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, **CLOSE), *results)
+
+
+def test_objects_and_image_of_one_width_share_their_linear_map():
+    assert "project_image" not in random_model("mat/mat")[1]
+    assert "project_image" in random_model("mat/mat", image_width=7)[1]
+    assert "encoder" not in random_model("mat/image_only")[1]
+
+
+@pytest.mark.parametrize(
+    ("tuned", "plain", "shapes", "extra"),
+    [
+        (lstm_scan, plain_lstm_scan, [(5, 3, 4), (4, 16), (16,), (4, 16), (3, 4), (3, 4)], ()),
+        (
+            token_losses,
+            plain_token_losses,
+            [(6, 4), (5, 4), (5,)],
+            (jnp.array([0, 4, 4, 2, 0, 4]),),
+        ),
+    ],
+)
+@pytest.mark.parametrize("scale", [1, 6])
+def test_a_tuned_kernel_equals_its_plain_definition(tuned, plain, shapes, extra, scale):
+    def results(kernel):
+        random = np.random.default_rng(0)
+        inputs = [jnp.asarray(random.normal(size=shape), jnp.float32) for shape in shapes]
+        inputs[0] *= scale
+        output, pull = jax.vjp(lambda *x: kernel(*x, *extra), *inputs)
+        return output, pull(
+            jax.tree.map(lambda x: jnp.float32(random.normal(size=x.shape)), output)
+        )
+
+    jax.tree.map(lambda a, b: assert_allclose(a, b, **CLOSE), results(tuned), results(plain))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_keeps_the_mean_and_is_off_without_a_key(rate):
+    class Layer(nn.Module):
+        def __call__(self, x):
+            return dropout(self, x, rate)
+
+    ones = jnp.ones((301, 333))
+    dropped = Layer().apply({}, ones, rngs={"dropout": jax.random.key(0)})
+    assert float((dropped == 0).mean()) == pytest.approx(rate, abs=0.005)
+    assert float(dropped.mean()) == pytest.approx(1, abs=0.01)
+    assert (Layer().apply({}, ones) == 1).all()
+
+
+def test_the_forget_gate_starts_open():
+    model, _, _ = random_model("elliott/lm")
+    bias = model.initial_params(jax.random.key(0))["layers_0"]["bias"]
+    assert bias.tolist() == [0] * 6 + [1] * 6 + [0] * 12

@@ -1,0 +1,89 @@
+import json
+
+import pytest
+from helpers import invoke
+
+import mmcap
+from mmcap import MmcapError
+
+REFERENCES = {
+    7: ["A dog runs fast.", "A brown\ndog."],
+    42: ["Two cats sleep here."],
+    9: ["A bird."],
+}
+
+
+@pytest.fixture
+def coco(tmp_path):
+    entries = [
+        {"image_id": i, "caption": text} for i, texts in REFERENCES.items() for text in texts
+    ]
+    (tmp_path / "coco.json").write_text(json.dumps({"annotations": entries}))
+    return tmp_path / "coco.json"
+
+
+def results_file(folder, entries):
+    path = folder / "results.json"
+    path.write_text(
+        json.dumps([{"image_id": i, "caption": text} for i, text in entries]), "utf-8-sig"
+    )
+    return path
+
+
+def test_captions_meet_references_by_id_in_any_order_and_subset(coco, tmp_path):
+    results = results_file(tmp_path, [("42", "two cats sleep here"), (7, "a brown dog")])
+    printed = invoke("score", results, "--references", coco, "--per-image", tmp_path / "each.json")
+    assert "bleu1          100.00" in printed
+    assert "images         2" in printed
+    each = json.loads((tmp_path / "each.json").read_text())
+    assert [(image["image_id"], image["rouge_l"]) for image in each] == [(42, 100), (7, 100)]
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ([(7, "a"), (7, "b")], "several captions for 7"),
+        ([(7, "a"), (8, "b")], r"1 ids that are not in .*coco\.json: 8"),
+        ([(7, "a"), (9, None)], "entry 2"),
+        ([], "no captions"),
+    ],
+)
+def test_a_bad_results_file_is_refused_by_name(coco, tmp_path, entries, message):
+    with pytest.raises(MmcapError, match=message):
+        mmcap.score(results_file(tmp_path, entries), coco)
+
+
+def test_line_aligned_files_keep_their_empty_lines(tmp_path):
+    texts = {"out": "\r\nb c d e\r\n\r\n", "first": "a\nb c\nx y\n\n\n", "second": "\nb c d e\n\n"}
+    for name, text in texts.items():
+        (tmp_path / name).write_bytes(text.encode())
+    references = [tmp_path / "first", tmp_path / "second"]
+    scores = mmcap.score(tmp_path / "out", references)
+    assert (scores["images"], scores["rouge_l"]) == (3, pytest.approx(100 / 3))
+    (tmp_path / "out").write_text("a\nb\n")
+    with pytest.raises(MmcapError, match=r"2 lines but .* has 3 images"):
+        mmcap.score(tmp_path / "out", references)
+
+
+def test_an_unclear_split_or_metric_is_refused(data, tmp_path):
+    (tmp_path / "out.txt").write_text("a dog\n")
+    with pytest.raises(MmcapError, match=r"Pass --split: train \(600\)"):
+        mmcap.score(tmp_path / "out.txt", data)
+    with pytest.raises(MmcapError, match="Did you mean rouge_l"):
+        mmcap.score(tmp_path / "out.txt", data, metrics="bleu4,rouge")
+
+
+def test_cocos_own_files_are_read(real, tmp_path):
+    results, references = (
+        real / "coco" / f"captions_{name}.json"
+        for name in ("val2014_fakecap_results", "val2017_full")
+    )
+    with pytest.raises(MmcapError, match="874 ids that are not in"):
+        mmcap.score(results, references)
+    known = {image["id"] for image in json.loads(references.read_text())["images"]}
+    entries = [
+        (r["image_id"], r["caption"])
+        for r in json.loads(results.read_text())
+        if r["image_id"] in known
+    ]
+    assert mmcap.score(results_file(tmp_path, entries), references)["images"] == 126

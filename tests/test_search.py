@@ -1,0 +1,95 @@
+from functools import partial
+from itertools import product
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import random_model
+from numpy.testing import assert_allclose, assert_array_equal
+
+from mmcap.config import DecodeConfig
+from mmcap.decoding.decoder import decode
+from mmcap.decoding.search import beam_search, greedy
+from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
+
+MODELS = ["elliott/mlm_to_mlm", "mat/mat"]
+
+
+def search(model, params, batch, n_best=None, **settings):
+    inputs = batch | {"tokens": batch["tokens"][:, :1]}
+    run = jax.jit(partial(decode, model, DecodeConfig(**settings), n_best, False))
+    return run(model.for_search(params), inputs)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("penalty", [0, 1.5])
+def test_beam_one_equals_greedy(name, penalty):
+    setup = random_model(name)
+    by_beam = search(*setup, n_best=1, beam=1, max_length=8, length_penalty=penalty)
+    assert_array_equal(by_beam["tokens"], search(*setup, beam=1, max_length=8)["tokens"])
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("penalty", [0, 1.5])
+def test_a_wide_beam_equals_exhaustive_search(name, penalty):
+    model, params, batch = random_model(name, words=7)
+    sentences = [
+        [*words, EOS] for length in range(4) for words in product((4, 5, 6), repeat=length)
+    ]
+    targets = np.array([sentence + [PAD] * (4 - len(sentence)) for sentence in sentences])
+    lengths = (targets != PAD).sum(axis=1)
+    found = search(model, params, batch, n_best=5, beam=108, max_length=4, length_penalty=penalty)
+    for image in range(4):
+        forced = {key: np.repeat(x[image : image + 1], len(targets), 0) for key, x in batch.items()}
+        forced |= {"targets": targets, "tokens": np.insert(targets[:, :-1], 0, BOS, axis=1)}
+        losses = np.array(jax.jit(model.apply)({"params": params}, forced))
+        scores = -(losses * (targets != PAD)).sum(axis=1) / lengths**penalty
+        best = np.argsort(-scores)[:5]
+        assert_array_equal(found["tokens"][image], targets[best])
+        assert_allclose(found["scores"][image], scores[best], rtol=1e-4)
+
+
+def by_position(*rows):
+    """A step function whose logits depend on the position alone."""
+
+    def step(position, tokens):
+        return jnp.array(rows, jnp.float32)[jnp.minimum(position, len(rows) - 1)], position + 1
+
+    return step, jnp.zeros((1, 1), int), 1
+
+
+def test_special_tokens_are_never_written_however_likely():
+    row = [0.0] * 6
+    row[PAD] = row[BOS] = row[UNK] = 20
+    row[5] = 5
+    steps = by_position(row, row, [9, 9, 8, 9, 0, 0])
+    assert greedy(*steps, 4).tolist() == [[[5, 5, EOS, PAD]]]
+    assert set(beam_search(*steps, 4, 3, 1.0, 3).tokens.ravel().tolist()) <= {4, 5, EOS, PAD}
+
+
+def test_the_best_unfinished_hypothesis_is_returned_when_none_ends():
+    found = beam_search(*by_position([0, 0, -50, 0, 1, 3, 2]), 5, 3, n_best=2)
+    assert found.tokens[0, 0].tolist() == [5] * 5
+    assert sorted(found.tokens[0, 1].tolist()) == [5, 5, 5, 5, 6]
+    assert np.isfinite(found.scores).all()
+
+
+def test_a_finished_hypothesis_comes_before_a_likelier_unfinished_one():
+    found = beam_search(*by_position([0, 0, 1, 0, 9, -9], [0, 0, -50, 0, 9, 8]), 3, 2, n_best=2)
+    assert found.tokens[0].tolist() == [[EOS, PAD, PAD], [4, 4, 4]]
+    assert found.scores[0, 1] > found.scores[0, 0]
+
+
+def test_the_search_stops_once_nothing_can_win():
+    step, state, batch = by_position([0, 0, 0, 0, 9, 8], [0, 0, 9, 0, 0, 0])
+    calls = []
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: calls.append(1))
+        return step(*arguments)
+
+    found = jax.block_until_ready(beam_search(counted, state, batch, 30, 3))
+    jax.effects_barrier()
+    assert found.tokens[0, 0, :2].tolist() == [4, EOS]
+    assert len(calls) == 2

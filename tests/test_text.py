@@ -1,0 +1,75 @@
+import gzip
+import unicodedata
+
+import pytest
+from helpers import needs_java
+from hypothesis import given
+from hypothesis import strategies as st
+from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+from mmcap.text.tokenizer import tokenize
+from mmcap.text.vocabulary import EOS, UNK, Vocabulary
+
+AWKWARD = [
+    "The man's dog can't, won't and cannot swim.",
+    "Größe: ein „weißer“ Bär isst Öl – à l'école, žluťoučký kůň!",
+    "Two (2) kids [left] {right} pay $3.50, or 1,000% more...",
+    "He said &quot;rock &amp; roll&quot; at AT&T, didn&apos;t he?",
+    "Mr. Smith of St. Louis, U.S.A. wears a black/white T-shirt",
+    "an <unk> and <eos> ||| a dog 🐕 runs",
+    "the dogs' bowls, the 1990s, five o'clock, gonna go -- now",
+    "-lrb- already split -rrb- ca n't 's",
+]
+
+
+def by_java(captions):
+    tokens = PTBTokenizer().tokenize({n: [{"caption": text}] for n, text in enumerate(captions)})
+    return [tokens[n][0].split() for n in range(len(captions))]
+
+
+@needs_java
+def test_awkward_captions_split_as_in_java():
+    assert [tokenize(text) for text in AWKWARD] == by_java(AWKWARD)
+
+
+@needs_java
+@pytest.mark.parametrize("corpus", ["flickr8k", "en", "de"])
+def test_real_captions_split_as_in_java(real, corpus):
+    if corpus == "flickr8k":
+        lines = (real / "flickr8k/Flickr8k.token.txt").read_text().splitlines()
+        captions = [line.split("\t", 1)[1] for line in lines]
+    else:
+        files = sorted(real.glob(f"multi30k/task*/raw/*.{corpus}.gz"))
+        captions = [
+            s for file in files for s in gzip.decompress(file.read_bytes()).decode().splitlines()
+        ]
+    assert len(captions) > 40_000
+    same = sum(
+        tokenize(text) == theirs for text, theirs in zip(captions, by_java(captions), strict=True)
+    )
+    assert same / len(captions) >= 0.999
+
+
+def test_decomposed_accents_read_like_composed_ones():
+    assert tokenize(unicodedata.normalize("NFD", "Ein Bär")) == ["ein", "bär"]
+
+
+@given(st.text())
+def test_no_token_can_break_a_line_or_a_meteor_request(text):
+    for token in tokenize(text):
+        assert token.split() == [token]
+        assert "|||" not in token
+
+
+def test_rare_words_are_dropped_or_become_unk():
+    captions = ["A dog runs.", "a dog <eos>", "A cat <eos>"]
+    dropping = Vocabulary.build(captions, 2, drop_unknown=True)
+    assert dropping.words == ("a", "dog")
+    assert dropping.encode("A cat, a dog <eos>") == [4, 4, 5, EOS]
+    assert Vocabulary.build(captions, 2, drop_unknown=False).encode("a cat <eos>") == [
+        4,
+        UNK,
+        UNK,
+        EOS,
+    ]
+    assert dropping.decode([4, 5, EOS, 4]) == "a dog"
