@@ -21,13 +21,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def _only_cpu() -> bool:
     """Whether JAX will run on the CPU. Asking JAX itself would start its threads."""
     accelerated = entry_points(group="jax_plugins") or find_spec("libtpu")
-    return jax.config.jax_platforms == "cpu" or not accelerated
+    return jax.config.values["jax_platforms"] == "cpu" or not accelerated
 
 
 @cache
 def configure() -> None:
     """Share compiled programs between runs, and keep a CPU step's scratch memory mapped."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(user_cache_path("mmcap") / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
     if _only_cpu() and platform.libc_ver()[0] == "glibc":

@@ -53,7 +53,7 @@ def test_overrides_are_typed_and_norwegian_is_not_false():
         ("train.epochs=3", "Did you mean train.max_epochs"),
         ("model.attention=true", "unknown key 'model.attention'"),
         ("model.hidden=0", "model.hidden is 0"),
-        ("model.hidden=true", "model.hidden is True"),
+        ("model.hidden=big", "model.hidden is 'big'"),
         ("model.dropout=1", "model.dropout is 1"),
         ("model.kind=matt", "Did you mean mat"),
         ("train.learning_rate=.nan", "train.learning_rate"),

@@ -6,7 +6,7 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from helpers import SIZES, invoke, metrics_of
+from helpers import SIZES, TINY, invoke, metrics_of
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import tree
@@ -30,13 +30,25 @@ def test_evaluating_the_best_checkpoint_repeats_its_validation_scores(trained, c
     assert scores["images"] == SIZES["val"]
 
 
-@pytest.mark.parametrize(
-    ("config", "control"), [(MLM, "image"), (MAT, "image"), (TRANSFER, "source")]
-)
-def test_a_model_needs_the_input_that_it_reads(trained, config, control):
-    real, control_scores = (
-        mmcap.evaluate(trained(config), "test", shuffle=s) for s in (None, control)
-    )
+@pytest.fixture(scope="module")
+def translating(data, tmp_path_factory):
+    """A transfer run that depends on its source sentence.
+
+    The scenes' grammar is so simple that a trained source model has forgotten the sentence by its
+    last word. One that is all but untrained still holds it.
+    """
+    folder = tmp_path_factory.mktemp("translating")
+    untrained = {"train.max_epochs": 1, "train.learning_rate": 1e-6}
+    mmcap.train("elliott/lm", data, folder / "source", TINY | untrained)
+    longer = TINY | {"data.target": "de", "train.max_epochs": 12}
+    mmcap.train("elliott/lm_to_lm", data, folder / "run", longer, source_run=folder / "source")
+    return folder / "run"
+
+
+@pytest.mark.parametrize(("config", "control"), [(MLM, "image"), (MAT, "image"), (None, "source")])
+def test_a_model_needs_the_input_that_it_reads(trained, translating, config, control):
+    run = trained(config) if config else translating
+    real, control_scores = (mmcap.evaluate(run, "test", shuffle=s) for s in (None, control))
     assert real["cider"] > 2 * control_scores["cider"]
     assert real["perplexity"] < control_scores["perplexity"]
     assert f"shuffle:{control}" in control_scores["signature"]
@@ -81,8 +93,8 @@ def test_the_source_vector_is_the_state_after_the_last_word(trained, data, contr
         )
 
 
-def test_new_source_sentences_are_read_on_the_fly(trained, data, tmp_path):
-    run, path = trained(TRANSFER), tmp_path / "sources.txt"
+def test_new_source_sentences_are_read_on_the_fly(translating, data, tmp_path):
+    run, path = translating, tmp_path / "sources.txt"
     sentences = [texts[0] for texts in Dataset(data).split("test").captions("en")]
     path.write_text("\n".join(sentences))
     assert mmcap.generate(run, "test", sources=path) == mmcap.generate(run, "test")

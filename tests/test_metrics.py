@@ -127,11 +127,10 @@ def test_moses_bleu_splits_text_as_multi30k_was_split(real):
         gzip.decompress((real / "multi30k/task1/raw/val.de.gz").read_bytes()).decode().splitlines()
     )
     tokens = (real / "multi30k/task1/tok/val.lc.norm.tok.de").read_text().splitlines()
-    # Each caption is its own reference followed by the next one.
-    pairs = [[" ".join(lines[n : n + 2]) for n in range(len(lines))] for lines in (raw, tokens)]
-    expected = sacrebleu.corpus_bleu(pairs[1], [tokens], tokenize="none", force=True).score
-    scores = scores_of(pairs[0], [[text] for text in raw], ["moses_bleu"], "de")
-    assert scores["moses_bleu"] == pytest.approx(expected, abs=0.05)
+    # Each reference is scored against the one after it.
+    expected = sacrebleu.corpus_bleu(tokens[1:], [tokens[:-1]], tokenize="none", force=True).score
+    scores = scores_of(raw[1:], [[text] for text in raw[:-1]], ["moses_bleu"], "de")
+    assert scores["moses_bleu"] == pytest.approx(expected, rel=1e-3)
 
 
 @needs_java

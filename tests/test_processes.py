@@ -78,7 +78,9 @@ def test_a_moved_run_loads_on_another_number_of_devices(trained, tmp_path):
         done = spawn("evaluate", moved, "--split", "test", "--json", JAX_NUM_CPU_DEVICES="3")
     finally:
         hidden.rename(original)
-    assert json.loads(done.stdout) == pytest.approx(expected, rel=1e-5)
+    scores = json.loads(done.stdout)
+    assert scores.pop("perplexity") == pytest.approx(expected.pop("perplexity"), rel=1e-5)
+    assert scores == expected
 
 
 def imported_by(program):

@@ -52,11 +52,12 @@ def test_two_devices_make_the_update_that_one_would(name):
     model, params, batch = random_model(name, "model.dropout=0")
     config = TrainConfig(optimizer="sgd", batch_size=4, l2=0.01)
 
-    def loss(params):
+    def loss(params, batch):
         nll = (model.apply({"params": params}, batch) * batch["weights"]).sum() / 4
         return nll + 0.01 * sum((leaf**2).sum() for leaf in jax.tree.leaves(params))
 
-    expected = jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.jit(jax.grad(loss))(params))
+    grads = jax.jit(jax.grad(loss))(params, batch)
+    expected = jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
     state = start_epoch(params, make_optimizer(config).init(params), 0)
     state = make_step(model, config)(state, Settings(np.uint32(0), np.float32(0.1)), batch)
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-6), state.params, expected)

@@ -78,7 +78,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class Examples:
-    """Captions as token ids that end in EOS, each with its image and its place among the image's."""
+    """Captions as token ids that end in EOS, each with its image and its rank in the image."""
 
     tokens: Ragged
     images: Int[np.ndarray, " captions"]

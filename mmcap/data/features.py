@@ -42,14 +42,15 @@ def _check_finite(selection: Selection, name: str, image_of: Callable[[int], Ima
             for chunk in selection.chunks()
         ]
     if finite and len(bad := np.flatnonzero(~np.concatenate(finite))):
-        images = some(dict.fromkeys(map(image_of, bad)))
+        images = some(dict.fromkeys(map(image_of, bad.tolist())))
         raise MmcapError(f"{name} has NaN or infinite values for {images}. Extract them again.")
 
 
 def _check_matrix(array: np.ndarray, name: str) -> None:
     if array.ndim != 2 or not array.shape[1] or array.dtype.kind not in "fiu":
         raise MmcapError(
-            f"{name} holds {array.dtype} of shape {array.shape}. It needs a row of numbers for each id."
+            f"{name} holds {array.dtype} of shape {array.shape}. "
+            "It needs a row of numbers for each id."
         )
 
 
@@ -72,8 +73,9 @@ def join_vectors(path: Path, ids: Path | None, images: Sequence[ImageId]) -> dic
     except _UNREADABLE as error:
         raise MmcapError(f"cannot read {path} as a .npy array of numbers: {error}.") from error
     _check_matrix(array, str(path))
-    if ids is None and not (ids := path.with_name("images.txt")).is_file():
+    if ids is None and not path.with_name("images.txt").is_file():
         raise MmcapError(f"nothing names the rows of {path}. Pass --feature-ids, an image a line.")
+    ids = ids or path.with_name("images.txt")
     names = _id_of_row(read_names(ids), images)
     if len(names) != len(array):
         raise MmcapError(
@@ -108,11 +110,11 @@ def _read_objects(path: Path) -> dict[str, np.ndarray]:
     rows = len(table["features"])
     shapes = {"image_id": (rows,), "boxes": (rows, 4), "scores": (rows,), "labels": (rows,)}
     for name in shapes.keys() & table.keys():
-        kinds = "USiu" if name == "image_id" else "fiu"
+        kinds, noun = ("USiu", "ids") if name == "image_id" else ("fiu", "numbers")
         if table[name].shape != shapes[name] or table[name].dtype.kind not in kinds:
             raise MmcapError(
                 f"{name} in {path} holds {table[name].dtype} of shape {table[name].shape}. For "
-                f"{rows:,} objects it needs {'ids' if 'U' in kinds else 'numbers'} of shape {shapes[name]}."
+                f"{rows:,} objects it needs {noun} of shape {shapes[name]}."
             )
     # A detector's boxes may reach a little past the image, but pixels go far past 1.
     if "boxes" in table and np.isfinite(table["boxes"]).all() and (table["boxes"] > 2).any():

@@ -30,7 +30,7 @@ def fastest_steps(lengths: Int[np.ndarray, " examples"], batch_size: int) -> lis
     needs, counts = np.unique(_chunk(np.sort(lengths), batch_size, 0)[:, -1], return_counts=True)
     rows = np.concatenate([[0], np.cumsum(counts)]) * batch_size
     # best[j] is the cheapest way to cover the j shortest needs with the shapes allowed so far.
-    best: list[tuple[float, list[int]]] = [(0.0, [])] + [(np.inf, [])] * len(needs)
+    best: list[tuple[float, list[int]]] = [(np.inf if n else 0, []) for n in rows]
     for _ in range(MAX_SHAPES):
         best = best[:1] + [
             min(

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmcap.console import warn
 from mmcap.data import store
-from mmcap.data.features import join_objects, join_vectors
+from mmcap.data.features import Selection, join_objects, join_vectors
 from mmcap.data.readers import READERS
 from mmcap.data.records import ReadOptions, Record
 from mmcap.errors import MmcapError, some, unknown
@@ -64,7 +64,7 @@ def prepare(
     records.sort(key=lambda record: (_SPLIT_ORDER.get(record.split, 3), record.split))
     _check_ids(records)
     images = [record.id for record in records]
-    arrays = {}
+    arrays: dict[str, Selection] = {}
     if features:
         arrays |= join_vectors(Path(features), Path(feature_ids) if feature_ids else None, images)
     if objects:

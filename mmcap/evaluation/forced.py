@@ -1,5 +1,6 @@
 """Teacher-forced passes over given sentences: their log-probabilities and hidden states."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -13,7 +14,7 @@ from mmcap.data.batches import FILLER, Columns, Examples, build_batch, in_batche
 from mmcap.models.base import Captioner
 from mmcap.runs.run import Trained
 
-_ROWS = 64
+_ROWS, _STEPS = 64, 8  # every batch has this many rows, and a multiple of this many steps
 
 
 @cache
@@ -41,7 +42,7 @@ def _each(
     lengths, items = examples.tokens.lengths, int(columns.items.max())
     for rows in in_batches(np.argsort(lengths, kind="stable"), devices.padded_rows(_ROWS)):
         real = rows[rows != FILLER]
-        steps = 1 << max(4, int(lengths[real].max() - 1).bit_length())
+        steps = max(2, math.ceil(lengths[real].max() / _STEPS)) * _STEPS
         results = function(trained.params, build_batch(columns, examples, rows, items, steps))
         yield from zip(real, results, strict=False)
 

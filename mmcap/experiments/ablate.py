@@ -52,7 +52,7 @@ class _Runner:
         )
         for metric, cause in report.failures.items():
             warn(f"{cell.name}: {metric} failed: {cause}")
-        controls = {
+        controls: dict[str, Any] = {
             name: evaluate_split(*job, [CONTROL_METRIC], name)[1].scores()
             if reads(run, name)
             else None
@@ -71,7 +71,7 @@ class _Runner:
             self._split.name,
             training,
             report.scores(),
-            dict(controls),
+            controls,
             rows,
         )
 

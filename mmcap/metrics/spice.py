@@ -27,7 +27,7 @@ def check(references: References) -> tuple[str, list[Path]]:
     version = re.search(r'version "(?:1\.)?(\d+)', run_java(java, ["-version"]).stderr)
     if version is None or not 8 <= int(version[1]) <= 14:
         raise MetricError(
-            f"SPICE runs on Java 8 to 14, and {java} is version {version[1] if version else 'unknown'}. "
+            f"SPICE runs on Java 8 to 14, and {java} is {version[1] if version else 'unknown'}. "
             "Set MMCAP_SPICE_JAVA to an older one."
         )
     return java, [packaged("spice/spice-1.0.jar"), *(folder / name for name in _CORENLP)]

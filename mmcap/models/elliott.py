@@ -67,7 +67,7 @@ class Elliott(Captioner):
     def step(
         self, memory: Memory, state: State, token: Int[Array, "batch beam"]
     ) -> tuple[Float[Array, "batch beam hidden"], State, Attention]:
-        gates = self.get_variable("tables", "words")[token]
+        gates: Array = self.get_variable("tables", "words")[token]
         if "gates" in state:
             gates += state["gates"]
         if memory is not None:

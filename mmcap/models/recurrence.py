@@ -32,7 +32,7 @@ def _activate(gates: Gates) -> Gates:
 
     The candidate is tanh(x), and each of the others sigmoid(x) = tanh(x / 2) / 2 + 1 / 2.
     """
-    scale = np.repeat(np.float32([0.5, 0.5, 1, 0.5]), gates.shape[-1] // 4)
+    scale = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), gates.shape[-1] // 4)
     scale = scale.reshape(*[1] * (gates.ndim - 1), -1)
     return jnp.tanh(gates * scale) * scale + (1 - scale)
 

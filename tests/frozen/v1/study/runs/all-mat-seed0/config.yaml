@@ -1,0 +1,38 @@
+seed: 0
+source_model:
+data:
+  target: de
+  source:
+  pairing: random
+  min_count: 1
+  rare_words: unk
+  max_words: 30
+  object_threshold: 0.5
+  max_objects: 7
+  object_order: score
+model:
+  kind: mat
+  hidden: 4
+  dropout: 0.0
+  objects: true
+  attention: true
+  shared_lstm: false
+train:
+  batch_size: 4
+  optimizer: adam
+  learning_rate: 0.05
+  halve_below:
+  clip_norm:
+  l2: 0.0
+  max_epochs: 1
+  select: bleu4
+  patience: 10
+  validation_beam: 1
+  buckets:
+  loader: plain
+  tensorboard: false
+decode:
+  beam: 2
+  max_length: 12
+  length_penalty: 0.0
+  batch_size: 64

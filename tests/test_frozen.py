@@ -1,0 +1,44 @@
+"""What users stored must open in every later release. Never regenerate `frozen/v1`; add to it."""
+
+import csv
+import json
+import shutil
+
+import pytest
+from helpers import ROOT, metrics_of
+
+import mmcap
+from mmcap.data.store import Dataset
+
+FROZEN = ROOT / "tests/frozen/v1"
+EXPECTED = json.loads((FROZEN / "expected.json").read_text())
+
+
+def test_a_version_1_data_set_opens_whole():
+    data = Dataset(FROZEN / "data")
+    assert [len(data.split(name).captions("de")) for name in ("train", "val", "test")] == [24, 4, 4]
+    assert data.split("test").ids[0] == "scene00028.jpg"
+    assert data.arrays["image"].shape == (32, 4)
+    assert data.arrays["object_boxes"].shape == (data.arrays["object_offsets"][-1], 4)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_version_1_run_decodes_and_resumes(name, tmp_path):
+    run, data = shutil.copytree(FROZEN / "study/runs" / name, tmp_path / "run"), FROZEN / "data"
+    expected = EXPECTED[name]
+    results = mmcap.generate(run, "test", data=data, beam=1)
+    assert [result["caption"] for result in results] == expected["captions"]
+    perplexity = mmcap.evaluate(run, "test", data=data, beam=1)["perplexity"]
+    assert perplexity == pytest.approx(expected["perplexity"], rel=1e-4)
+    mmcap.train(run / "config.yaml", data, run, {"train.max_epochs": 2})
+    assert metrics_of(run)[1]["train_loss"] == pytest.approx(expected["next_loss"], rel=1e-4)
+
+
+def test_version_1_study_results_give_their_table(tmp_path):
+    shutil.copytree(FROZEN / "study/scores", tmp_path / "scores")
+    rows = mmcap.ablate(FROZEN / "study.yaml", FROZEN / "data", tmp_path)
+    stored = list(csv.DictReader((FROZEN / "study/results.csv").read_text().splitlines()))
+    assert not (tmp_path / "runs").exists()
+    for row, expected in zip(rows, stored, strict=True):
+        assert row["mean"] == pytest.approx(float(expected["mean"]))
+        assert (row["p_transfer"] or 0) == pytest.approx(float(expected["p_transfer"] or 0))
