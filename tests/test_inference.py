@@ -96,10 +96,11 @@ def test_the_source_vector_is_the_state_after_the_last_word(trained, data, contr
 def test_new_source_sentences_are_read_on_the_fly(translating, data, tmp_path):
     run, path = translating, tmp_path / "sources.txt"
     sentences = [texts[0] for texts in Dataset(data).split("test").captions("en")]
-    path.write_text("\n".join(sentences))
-    assert mmcap.generate(run, "test", sources=path) == mmcap.generate(run, "test")
-    path.write_text("A green frog sleeps in the snow with a ball.\n" * len(sentences))
-    assert all("ball" in result["caption"] for result in mmcap.generate(run, "test", sources=path))
+    path.write_text("\n".join(reversed(sentences)))
+    own, given = (
+        [r["caption"] for r in mmcap.generate(run, "test", sources=s)] for s in (None, path)
+    )
+    assert own != given == own[::-1]
 
 
 @pytest.mark.parametrize(("config", "beam"), [(MLM, 1), (MAT, 3)])

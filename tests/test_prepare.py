@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ import mmcap
 from mmcap import MmcapError
 from mmcap.data import store
 from mmcap.data.store import Dataset
+from mmcap.files import read_text
 
 CAPTIONS = (
     'a.jpg#0\tA bär, "big" .\na.jpg#1\tTwo dogs\nb.jpg#0\tA café\nc.jpg#0\tA cat\nx.jpg.1#0\tLost\n'
@@ -70,6 +72,7 @@ def test_the_command_prints_totals_and_then_splits(flickr, tmp_path):
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.replace("\n", " \n\n").rstrip().encode(),
         lambda text: text.replace("\t", "  ").encode(),
+        lambda text: re.sub("(.*)\t(.*)", r'"\1";"\2"', text.replace('"', '""')).encode(),
         lambda text: (("image\tcaption\n" if "#" in text else "") + text).encode(),
     ],
 )
@@ -97,6 +100,8 @@ def test_feature_ids_may_have_a_folder_or_lack_the_extension(flickr):
         ("Flickr_8k.devImages.txt", "c.jpg\nc.jpg", r"twice: c.jpg \(val\)"),
         ("Flickr8k.token.txt", CAPTIONS + "stray words", "line 6"),
         ("Flickr8k.token.txt", CAPTIONS + "a.jpg#2\t", "line 6: the caption is empty"),
+        ("Flickr8k.token.txt", CAPTIONS.replace("\n", "\tseen\n"), "third column"),
+        ("Flickr_8k.devImages.txt", "\n", "devImages.txt is empty"),
         ("features.npy", "not an array", "as a .npy array"),
         ("features.npy", np.zeros(4), r"shape \(4,\)"),
         ("features.npy", np.full((4, 2), 1e300), "NaN or infinite"),
@@ -224,3 +229,8 @@ def test_real_data_has_its_published_counts(real, tmp_path, format, folder, task
         {"name": name, "images": n, "captions": {lang: each * n for lang, each in captions.items()}}
         for name, n in zip(["train", "val", "test"], images, strict=True)
     ]
+
+
+def test_real_text_is_decoded_as_it_was_written(real):
+    for file in real.glob("multi*/task*/raw/*.gz"):
+        assert read_text(file) == gzip.decompress(file.read_bytes()).decode()

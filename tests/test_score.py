@@ -18,7 +18,9 @@ def coco(tmp_path):
     entries = [
         {"image_id": i, "caption": text} for i, texts in REFERENCES.items() for text in texts
     ]
-    (tmp_path / "coco.json").write_text(json.dumps({"annotations": entries}))
+    (tmp_path / "coco.json").write_text(
+        json.dumps({"images": [{"id": 9}, {"id": 7}, {"id": 42}], "annotations": entries})
+    )
     return tmp_path / "coco.json"
 
 
@@ -51,6 +53,11 @@ def test_captions_meet_references_by_id_in_any_order_and_subset(coco, tmp_path):
 def test_a_bad_results_file_is_refused_by_name(coco, tmp_path, entries, message):
     with pytest.raises(MmcapError, match=message):
         mmcap.score(results_file(tmp_path, entries), coco)
+
+
+def test_lines_follow_the_order_of_a_coco_files_images(coco, tmp_path):
+    (tmp_path / "out.txt").write_text("a bird\na brown dog\ntwo cats sleep here\n")
+    assert mmcap.score(tmp_path / "out.txt", coco)["rouge_l"] == 100
 
 
 def test_line_aligned_files_keep_their_empty_lines(tmp_path):

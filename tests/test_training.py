@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from mmcap.config import TrainConfig
 from mmcap.data.store import Dataset
 from mmcap.runs.checkpoints import Checkpoints
 from mmcap.runs.run import Run
-from mmcap.training import schedule
+from mmcap.training import loop, schedule
 from mmcap.training.step import Settings, make_optimizer, make_step, start_epoch
 
 GERMAN = TINY | {"data.target": "de"}
@@ -177,3 +178,13 @@ def test_a_given_source_model_travels_in_the_run_and_is_untouched(trained, data,
         mmcap.train(
             "elliott/mlm_to_lm", data, tmp_path / "no", GERMAN, source_run=trained("elliott/mlm")
         )
+
+
+def test_a_half_trained_source_model_is_finished_before_it_is_read(trained, data, tmp_path):
+    whole = trained("elliott/mlm_to_lm")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "_report", Mock(side_effect=KeyboardInterrupt))
+        mmcap.train("elliott/mlm_to_lm", data, tmp_path, GERMAN)
+    assert len(metrics_of(tmp_path / "source")) == 1
+    mmcap.train("elliott/mlm_to_lm", data, tmp_path, GERMAN, source_run=whole / "source")
+    assert metrics_of(tmp_path) == metrics_of(whole)

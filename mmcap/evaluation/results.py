@@ -39,7 +39,12 @@ def read_entries(path: Path) -> list[Entry]:
                 f"{path}, entry {number}: expected an image_id (a string or integer) and a "
                 f"caption (a string), but found {entry!r:.80}."
             )
-    return [(entry["image_id"], entry["caption"]) for entry in entries]
+    # The order of a captions file is that of its images, which line-aligned results follow.
+    images = content.get("images") if isinstance(content, dict) else None
+    listed = [image for image in images if isinstance(image, dict)] if type(images) is list else []
+    place = {str(image.get("id")): row for row, image in enumerate(listed)}
+    pairs = [(entry["image_id"], entry["caption"]) for entry in entries]
+    return sorted(pairs, key=lambda pair: place.get(str(pair[0]), len(place)))
 
 
 def match_ids(

@@ -43,9 +43,7 @@ def _from_dataset(data: Dataset, split: str, lang: str | None) -> tuple[ByImage,
     if lang is None:
         lang = data.languages[0] if len(data.languages) == 1 else "en"
         if len(data.languages) > 1:
-            warn(
-                f"scoring against the English captions; --lang picks from {some(data.languages, 20)}"
-            )
+            warn(f"scoring in English; --lang picks from {some(data.languages, 20)}")
     images = data.split(split)
     return dict(zip(images.ids, images.captions(lang), strict=True)), lang
 

@@ -43,7 +43,7 @@ class _Runner:
         names += [f"{cell.name}.source" for cell in self._cells if cell.source == config]
         return train_run(config, self._data, self._out / "runs" / names[0], None)
 
-    def _measure(self, cell: Cell) -> Outcome:
+    def _measure(self, cell: Cell, path: Path) -> Outcome:
         source = self._source(cell.source) if cell.source else None
         run = train_run(cell.config, self._data, self._out / "runs" / cell.name, source)
         job = (run.best(), self._split, self._references[run.config.language], run.config.decode)
@@ -66,6 +66,7 @@ class _Runner:
         }
         rows = {name: measurement.rows for name, measurement in report.measurements.items()}
         return Outcome(
+            path,
             cell.config,
             run.fingerprint,
             self._split.name,
@@ -80,9 +81,7 @@ class _Runner:
         path = self._out / "scores" / f"{cell.name}.json"
         if path.exists():
             stored = Outcome.load(path)
-            check_same(
-                path, (stored.config, stored.fingerprint), (cell.config, self._data.fingerprint)
-            )
+            check_same(stored, cell.config, self._data.fingerprint)
             if (
                 (stored.config, stored.split) == (cell.config, self._split.name)
                 and all(stored.scores.get(metric) is not None for metric in self.metrics)
@@ -90,8 +89,8 @@ class _Runner:
             ):
                 note(f"{cell.name} is already scored")
                 return stored
-        outcome = self._measure(cell)
-        outcome.save(path)
+        outcome = self._measure(cell, path)
+        outcome.save()
         return outcome
 
 

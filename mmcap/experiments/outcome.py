@@ -14,10 +14,12 @@ from mmcap.files import read_versioned, staged, write_versioned
 
 VERSION = 1
 _KIND = "study result"
+_PLAIN = ("fingerprint", "split", "training", "scores", "controls")
 
 
 @dataclass(frozen=True)
 class Outcome:
+    path: Path
     config: Config
     fingerprint: str
     split: str
@@ -26,13 +28,13 @@ class Outcome:
     controls: dict[str, dict[str, Any] | None]  # None for an input that the model does not read
     statistics: dict[str, np.ndarray]  # per image, for each text metric that succeeded
 
-    def save(self, path: Path) -> None:
+    def save(self) -> None:
         """The JSON file goes last, so where it exists the statistics do too."""
-        path.unlink(missing_ok=True)
-        with staged(path.with_suffix(".npz")) as new, new.open("wb") as file:
+        self.path.unlink(missing_ok=True)
+        with staged(self.path.with_suffix(".npz")) as new, new.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, **self.statistics)
-        content = {name: value for name, value in vars(self).items() if name != "statistics"}
-        write_versioned(path, _KIND, VERSION, content | {"config": flatten(self.config)})
+        plain = {key: getattr(self, key) for key in _PLAIN}
+        write_versioned(self.path, _KIND, VERSION, {"config": flatten(self.config), **plain})
 
     @classmethod
     def load(cls, path: Path) -> "Outcome":
@@ -44,7 +46,5 @@ class Outcome:
             raise MmcapError(
                 f"cannot read the statistics of {path}: {error}. Delete it to score again."
             ) from error
-        plain = {
-            key: content[key] for key in ("fingerprint", "split", "training", "scores", "controls")
-        }
-        return cls(from_keys(content["config"], path), statistics=statistics, **plain)
+        plain = {key: content[key] for key in _PLAIN}
+        return cls(path, from_keys(content["config"], path), statistics=statistics, **plain)

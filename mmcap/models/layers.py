@@ -35,8 +35,10 @@ class Recurrent(nn.Module):
         # An LSTM's forget gate, its second, starts with a bias of 1.
         biases = jnp.array([0.0, 1.0, 0.0, 0.0] if self.cell == "lstm" else [0.0, 0.0, 0.0])
         shape = (self.hidden, len(biases) * self.hidden)
-        self.input_kernel = self.param("input_kernel", glorot, shape)
-        self.state_kernel = self.param("state_kernel", glorot, shape)
+        # Glorot's scale for each gate's own square matrix, not for all of them side by side.
+        each_gate = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
+        self.input_kernel = self.param("input_kernel", each_gate, shape)
+        self.state_kernel = self.param("state_kernel", each_gate, shape)
         self.bias = self.param("bias", lambda _: jnp.repeat(biases, self.hidden))
 
     @property

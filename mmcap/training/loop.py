@@ -59,6 +59,7 @@ def fit(run: Run, data: Dataset) -> History:
     config, history = run.config.train, run.checkpoints.history()
     run.write_metrics(history)
     if not schedule.is_finished(config, history):
+        note(f"{run.path}: writes {run.config.language}, with {len(run.vocabulary):,} tokens")
         feed, validation = Feed(run, data.split("train")), Validation(run, data.split("val"))
         state = _resume(run, history)
         while not schedule.is_finished(config, history):

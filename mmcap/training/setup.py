@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from mmcap.config import Config, flatten
 from mmcap.config_files import load_config
@@ -102,18 +102,29 @@ def create(out: Path, config: Config, data: Dataset, source: Config | Run | None
     return Run(out)
 
 
-def check_same(path: Path, before: tuple[Config, str], now: tuple[Config, str]) -> None:
+class Stored(Protocol):
+    """A run, or the scores of one."""
+
+    @property
+    def path(self) -> Path: ...
+    @property
+    def config(self) -> Config: ...
+    @property
+    def fingerprint(self) -> str: ...
+
+
+def check_same(stored: Stored, config: Config, fingerprint: str) -> None:
     """Refuse to go on with another config or data fingerprint, naming the difference."""
-    if before[1] != now[1]:
+    if stored.fingerprint != fingerprint:
         raise MmcapError(
-            f"{path} comes from another data set (fingerprint {before[1]}, not {now[1]}). "
-            "Pass that one, or choose another --out."
+            f"{stored.path} comes from another data set (fingerprint {stored.fingerprint}, not "
+            f"{fingerprint}). Pass that one, or choose another --out."
         )
-    old, new = flatten(before[0]), flatten(now[0])
+    old, new = flatten(stored.config), flatten(config)
     changed = [key for key in old if key not in _FREE_KEYS and old[key] != new.get(key)]
     if changed:
         differences = some(f"{key}={old[key]} (now {new.get(key)})" for key in changed)
         raise MmcapError(
-            f"{path} was started with {differences}. Resume it with the same settings, "
+            f"{stored.path} was started with {differences}. Resume it with the same settings, "
             "or choose another --out."
         )

@@ -5,7 +5,6 @@ from typing import Any
 
 from mmcap.config import Config
 from mmcap.config_files import Overrides, load_config, parse_overrides
-from mmcap.console import note
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError
 from mmcap.files import PathLike, is_vacant
@@ -13,23 +12,27 @@ from mmcap.runs.checkpoints import best_epoch
 from mmcap.runs.run import Run
 from mmcap.training import setup
 from mmcap.training.loop import fit
+from mmcap.training.schedule import is_finished
+
+
+def _finish_source(inside: Run, asked: Config | Run | None, data: Dataset) -> None:
+    """Train the source model inside a run. Once it is finished, no setting reaches it."""
+    if isinstance(asked, Run):
+        setup.check_same(inside, asked.config, asked.fingerprint)
+    elif asked is not None and not is_finished(inside.config.train, inside.checkpoints.history()):
+        setup.check_same(inside, asked, data.fingerprint)
+        inside.update(asked, data)
+    fit(inside, data)
 
 
 def train_run(config: Config, data: Dataset, out: Path, source: Config | Run | None) -> Run:
     """Train a resolved config. A source model that is only a config is trained first."""
     run = setup.create(out, config, data, source) if is_vacant(out) else Run(out)
-    setup.check_same(out, (run.config, run.fingerprint), (config, data.fingerprint))
-    if isinstance(source, Run) and run.source is not None:
-        inside = run.source
-        setup.check_same(
-            inside.path, (inside.config, inside.fingerprint), (source.config, source.fingerprint)
-        )
+    setup.check_same(run, config, data.fingerprint)
     with run.locked():
+        if run.source is not None:
+            _finish_source(run.source, source, data)
         run.update(config, data)
-        if run.source is not None and isinstance(source, Config) and not run.checkpoints.history():
-            note(f"source model: {config.source_model}, in {config.data.source}")
-            fit(run.source, data)
-        note(f"{out}: {len(run.vocabulary):,} tokens of {config.language} in the vocabulary")
         fit(run, data)
     return run
 

@@ -8,7 +8,8 @@ from mmcap.data.records import ReadOptions, Record
 from mmcap.errors import MmcapError, some
 from mmcap.files import read_lines, read_names
 
-_LINE = re.compile(r"(?P<image>[^\t]+?)#\d+(?:[\s,;|]+(?P<caption>.*))?", re.DOTALL)
+_LINE = re.compile(r'"?(?P<image>[^\t]+?)#\d+"?(?:[\s,;|]+(?P<caption>.*))?', re.DOTALL)
+_QUOTED = re.compile(r'"((?:[^"]|"")+)"')  # as a spreadsheet saves a cell
 _SPLIT_LIST = re.compile(r"(?:.*[._-])?(?P<split>[a-z0-9]+?)_?images\.txt", re.IGNORECASE)
 
 
@@ -31,7 +32,9 @@ def _read_captions(path: Path) -> dict[str, list[str]]:
         if match := _LINE.fullmatch(line):
             if not match["caption"]:
                 raise MmcapError(f"{path}, line {number}: the caption is empty. Remove the line.")
-            captions.setdefault(match["image"], []).append(match["caption"])
+            quoted = _QUOTED.fullmatch(match["caption"])
+            caption = quoted[1].replace('""', '"') if quoted else match["caption"]
+            captions.setdefault(match["image"], []).append(caption)
         elif line and (captions or re.search(r"#\d|\.jpe?g", line, re.IGNORECASE)):
             raise MmcapError(
                 f"{path}, line {number}: expected `name.jpg#0`, a tab and a caption, "
@@ -39,6 +42,8 @@ def _read_captions(path: Path) -> dict[str, list[str]]:
             )
         elif line:
             note(f"{path.name}, line {number}: skipped the heading {line[:60]!r}")
+    if captions and all("\t" in text for texts in captions.values() for text in texts):
+        raise MmcapError(f"{path} has a third column. Keep only the image and the caption.")
     return captions
 
 
@@ -62,7 +67,8 @@ def read(path: Path, options: ReadOptions) -> list[Record]:
     captions = _read_captions(file)
     records = []
     for split, listing in _find_splits(file.parent).items():
-        images = read_names(listing)
+        if not (images := read_names(listing)):
+            raise MmcapError(f"{listing} is empty. List that split's images, or remove the file.")
         if missing := [image for image in images if image not in captions]:
             raise MmcapError(
                 f"{listing} lists images that have no caption in {file.name}: {some(missing)}. "
