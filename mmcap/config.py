@@ -27,6 +27,7 @@ class DataConfig:
     min_count: PositiveInt = 3
     rare_words: Literal["drop", "unk"] = "drop"
     max_words: PositiveInt = 128
+    normalize: bool = True
     object_threshold: NonNegativeFloat = 0.5
     max_objects: PositiveInt = 7
     object_order: Literal["score", "area", "position", "random", "file"] = "score"

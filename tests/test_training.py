@@ -188,3 +188,18 @@ def test_a_half_trained_source_model_is_finished_before_it_is_read(trained, data
     assert len(metrics_of(tmp_path / "source")) == 1
     mmcap.train("elliott/mlm_to_lm", data, tmp_path, GERMAN, source_run=whole / "source")
     assert metrics_of(tmp_path) == metrics_of(whole)
+
+
+def test_the_scale_of_the_features_changes_nothing(trained, scenes, tmp_path):
+    features = np.load(scenes / "features.npy")
+    np.save(tmp_path / "large.npy", features * 256)
+    mmcap.prepare(
+        "multi30k",
+        scenes,
+        tmp_path / "data",
+        features=tmp_path / "large.npy",
+        feature_ids=scenes / "images.txt",
+    )
+    mmcap.train("elliott/mlm", tmp_path / "data", tmp_path / "run", GERMAN)
+    assert metrics_of(tmp_path / "run") == metrics_of(trained("elliott/mlm"))
+    assert Run(tmp_path / "run").scale == pytest.approx(256 * np.sqrt((features[:600] ** 2).mean()))

@@ -32,6 +32,7 @@ class Columns:
     rows: Int[np.ndarray, " images"]
     objects: Ragged | None = None
     sources: Sources | None = None
+    scale: float = 1.0  # image and object features are divided by it
 
     @property
     def items(self) -> Int[np.ndarray, " images"]:
@@ -70,6 +71,8 @@ class Columns:
             batch["image"] = self._image(images)
         if "objects" in self.inputs and self.objects is not None:
             batch["objects"], batch["object_count"] = self._objects(self.objects, images, items - 1)
+        for name in batch.keys() & {"image", "objects"}:
+            batch[name] /= self.scale
         if self.sources is not None:
             first, stop = self.sources.offsets[images], self.sources.offsets[images + 1]
             batch["source_vector"] = self.sources.vectors[first + sentences % (stop - first)]

@@ -34,7 +34,10 @@ def _through_tf_data(tf: Any, build: Callable[[int], Batch], steps: int) -> Iter
 
     load = tf.autograph.experimental.do_not_convert(load)
     dataset = tf.data.Dataset.range(steps).map(load, num_parallel_calls=2, deterministic=True)
-    return dataset.prefetch(_AHEAD).as_numpy_iterator()
+    options = tf.data.Options()
+    # The tuner's thread sleeps for ever longer spans, and the epoch's end can wait for it to wake.
+    options.autotune.enabled = False
+    return dataset.prefetch(_AHEAD).with_options(options).as_numpy_iterator()
 
 
 def open_stream(loader: str) -> Callable[[Callable[[int], Batch], int], Iterator[Batch]]:

@@ -102,4 +102,4 @@ def columns_for(
     if run.source is not None:
         cache = run.path / "cache" / f"source-vectors-{split.name}.npy" if cached else None
         sources = _sources(run.source, split, cache)
-    return Columns(inputs, split.arrays, split.rows, objects, sources)
+    return Columns(inputs, split.arrays, split.rows, objects, sources, run.scale)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -26,17 +27,22 @@ SOURCE = "source"
 _MARKER, _CONFIG, _VOCABULARY = "run.json", "config.yaml", "vocabulary.json"
 
 
-def _write_settings(folder: Path, config: Config, widths: Mapping[str, int], data: Dataset) -> None:
+def _write_settings(folder: Path, config: Config, inputs: dict[str, Any], data: Dataset) -> None:
     write_text(folder / _CONFIG, to_yaml(config))
     trained_on = {"path": str(data.path), "fingerprint": data.fingerprint}
-    write_versioned(folder / _MARKER, "run", VERSION, {"data": trained_on, "widths": dict(widths)})
+    write_versioned(folder / _MARKER, "run", VERSION, {"data": trained_on, **inputs})
 
 
 def create_run(
-    folder: Path, config: Config, vocabulary: Vocabulary, widths: Mapping[str, int], data: Dataset
+    folder: Path,
+    config: Config,
+    vocabulary: Vocabulary,
+    widths: Mapping[str, int],
+    scale: float,
+    data: Dataset,
 ) -> "Run":
     write_json(folder / _VOCABULARY, {"words": vocabulary.words})
-    _write_settings(folder, config, widths, data)
+    _write_settings(folder, config, {"widths": dict(widths), "scale": scale}, data)
     return Run(folder)
 
 
@@ -47,6 +53,7 @@ class Run:
         marker = read_versioned(self.path / _MARKER, "run", VERSION)
         self.fingerprint: str = marker["data"]["fingerprint"]
         self.widths: dict[str, int] = marker["widths"]
+        self.scale: float = marker["scale"]
         self._data_path = Path(marker["data"]["path"])
         self.config = from_keys(dotted(read_yaml(self.path / _CONFIG)), self.path / _CONFIG)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
@@ -77,7 +84,7 @@ class Run:
     def update(self, config: Config, data: Dataset) -> None:
         """Record settings that changed on resuming."""
         if (config, data.path) != (self.config, self._data_path):
-            _write_settings(self.path, config, self.widths, data)
+            _write_settings(self.path, config, {"widths": self.widths, "scale": self.scale}, data)
             self.config, self._data_path = config, data.path
 
     def best(self) -> "Trained":

@@ -1,12 +1,16 @@
 """Fitting a config to a data set, and making or reopening its run folder."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from mmcap.config import Config, flatten
 from mmcap.config_files import load_config
-from mmcap.data.store import Dataset
+from mmcap.data.features import Selection
+from mmcap.data.store import Dataset, Split
 from mmcap.errors import MmcapError, some, unknown
 from mmcap.evaluation.inputs import columns_for, feature_widths
 from mmcap.files import staged
@@ -62,18 +66,31 @@ def source_config(config: Config, overrides: dict[str, Any], data: Dataset) -> C
     return resolve(source, data)
 
 
+def _feature_scale(split: Split) -> float:
+    """The root mean square of the split's image vectors, or else of its objects."""
+    if "image" in split.arrays:
+        features = Selection(split.arrays["image"], split.rows)
+    else:
+        first, stop = split.arrays["object_offsets"][[split.rows[0], split.rows[-1] + 1]]
+        features = Selection(split.arrays["object_features"], np.arange(first, stop))
+    squares = sum(np.square(chunk, dtype=np.float64).sum() for chunk in features.chunks())
+    return math.sqrt(squares / math.prod(features.shape)) if squares else 1.0
+
+
 def _create(folder: Path, config: Config, data: Dataset, source: Run | None) -> Run:
     widths = feature_widths(declared_inputs(config), data.arrays)
     if source is not None:
         widths["source_vector"] = source.config.model.hidden
     data.split("val").captions(config.language)
-    captions = (text for texts in data.split("train").captions(config.language) for text in texts)
+    split = data.split("train")
+    captions = (text for texts in split.captions(config.language) for text in texts)
     vocabulary = Vocabulary.build(captions, config.data.min_count, config.data.rare_words == "drop")
     if not vocabulary.words:
         raise MmcapError(
             f"no training word occurs {config.data.min_count} times. Lower data.min_count."
         )
-    run = create_run(folder, config, vocabulary, widths, data)
+    scale = _feature_scale(split) if config.data.normalize and "image" in widths else 1.0
+    run = create_run(folder, config, vocabulary, widths, scale, data)
     if source is None:
         columns_for(run, data.split("val"))  # refuses options that these features cannot serve
     return run

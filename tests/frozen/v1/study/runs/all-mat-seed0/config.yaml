@@ -7,6 +7,7 @@ data:
   min_count: 1
   rare_words: unk
   max_words: 30
+  normalize: true
   object_threshold: 0.5
   max_objects: 7
   object_order: score
