@@ -11,7 +11,7 @@ model:
 train:
   batch_size: 100
   optimizer: adam
-  learning_rate: 1.0e-3
+  learning_rate: 2.0e-3
   l2: 1.0e-8
   select: bleu4
   patience: 10
