@@ -11,11 +11,13 @@ from mmcap.version import __version__
 
 if TYPE_CHECKING:
     from mmcap.data.prepare import prepare
+    from mmcap.data.to_tfds import to_tfds
     from mmcap.evaluation.evaluate import evaluate
     from mmcap.evaluation.score import score
     from mmcap.experiments.ablate import ablate
     from mmcap.experiments.demo import demo
     from mmcap.inference.generate import generate
+    from mmcap.inference.inspect import inspect
     from mmcap.inference.logprob import logprob
     from mmcap.training.train import train
 
@@ -26,9 +28,11 @@ __all__ = [
     "demo",
     "evaluate",
     "generate",
+    "inspect",
     "logprob",
     "prepare",
     "score",
+    "to_tfds",
     "train",
 ]
 
@@ -38,9 +42,11 @@ _HOMES = {
     "demo": "experiments",
     "evaluate": "evaluation",
     "generate": "inference",
+    "inspect": "inference",
     "logprob": "inference",
     "prepare": "data",
     "score": "evaluation",
+    "to_tfds": "data",
     "train": "training",
 }
 

@@ -105,6 +105,11 @@ class Config:
         assert self.data.target is not None
         return self.data.target
 
+    @property
+    def languages(self) -> tuple[str, ...]:
+        """The target language, and any that the model reads."""
+        return tuple(filter(None, (self.data.target, self.data.source)))
+
 
 def flatten(config: Config) -> dict[str, Any]:
     """The config as dotted keys and their values."""

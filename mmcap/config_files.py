@@ -5,17 +5,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from io import StringIO
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
-from pydantic import TypeAdapter, ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 
 from mmcap.config import Config, ModelConfig, flatten
 from mmcap.errors import MmcapError, unknown
-from mmcap.files import PathLike, read_text
+from mmcap.files import PathLike
+from mmcap.schema import validate
+from mmcap.yaml_files import parse_yaml, read_yaml
 
 Overrides = Mapping[str, Any] | Iterable[str]
-T = TypeVar("T")
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -33,24 +33,6 @@ def locate(name: PathLike, beside: Path = Path()) -> Path:
         if path.is_file():
             return path
     raise unknown("config (no such file or shipped name)", str(name), shipped_names())
-
-
-def _parse_yaml(text: str, origin: object) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f", line {mark.line + 1}" if mark else ""
-        raise MmcapError(
-            f"{origin}{line}: not valid YAML: {getattr(error, 'problem', error)}."
-        ) from error
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    content = _parse_yaml(read_text(path), path)
-    if not isinstance(content, dict):
-        raise MmcapError(f"{path} must hold `key: value` lines.")
-    return content
 
 
 def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,21 +56,8 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
             raise MmcapError(
                 f"{override!r} is no override. Write KEY=VALUE, as in model.hidden=512."
             )
-        parsed[key.strip()] = _parse_yaml(value, override)
+        parsed[key.strip()] = parse_yaml(value, override)
     return parsed
-
-
-def validate(schema: type[T], content: Any, origin: object) -> T:
-    """Build a typed object, or name the first key that is wrong."""
-    try:
-        return TypeAdapter(schema).validate_python(content)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        path = [str(part) for part in fault["loc"]]
-        key = ".".join(path[:1] + path[2:] if path[:1] == ["model"] else path)  # less the kind
-        if fault["type"] == "missing":
-            raise MmcapError(f"{origin}: {key} is missing.") from error
-        raise MmcapError(f"{origin}: {key} is {fault['input']!r:.80}. {fault['msg']}.") from error
 
 
 def from_keys(keys: Mapping[str, Any], origin: object) -> Config:

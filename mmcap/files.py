@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -13,20 +12,47 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from charset_normalizer import from_bytes
+from pydantic_core import from_json
 
+from mmcap import limits
 from mmcap.errors import MmcapError
 
 PathLike = str | os.PathLike[str]
 
+_BLOCK = 1 << 22  # a block without a line break holds more than limits.LINE in any encoding
 
-def read_text(path: Path) -> str:
-    """Decode a file, or a `.gz` of one, saved as UTF-8, UTF-16 or Windows-1252."""
+
+def _too_long(path: Path) -> MmcapError:
+    return MmcapError(
+        f"{path} has a line over the limit of {limits.LINE:,} characters. Is it the right file?"
+    )
+
+
+def _read_bytes(path: Path, most: int, has_lines: bool) -> bytes:
+    """The content of a file or a `.gz`, looked over a block at a time before it is kept."""
+    packed = path.suffix.lower() == ".gz"
+    most = min(most, limits.UNPACKED_FILE) if packed else most
+    blocks: list[bytes] = []
     try:
-        raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    except (OSError, EOFError, zlib.error) as error:
+        size = 0 if packed else path.stat().st_size
+        with gzip.open(path) if packed else path.open("rb") as file:
+            while size <= most and (block := file.read(_BLOCK)):
+                if has_lines and len(block) == _BLOCK and b"\n" not in block and b"\r" not in block:
+                    raise _too_long(path)
+                blocks.append(block)
+                size = max(size, sum(map(len, blocks)))
+    except (OSError, EOFError, ValueError, zlib.error) as error:
         raise MmcapError(
             f"cannot read {path}: {getattr(error, 'strerror', 0) or error}."
         ) from error
+    if size > most:
+        raise MmcapError(f"{path} holds more than the limit of {most:,} bytes of text.")
+    return b"".join(blocks)
+
+
+def read_text(path: Path, *, most: int = limits.TEXT_FILE, has_lines: bool = False) -> str:
+    """Decode a file, or a `.gz` of one, saved as UTF-8, UTF-16 or Windows-1252."""
+    raw = _read_bytes(path, most, has_lines)
     # Left to choose among all encodings, the library misreads short Windows-1252 files.
     match = from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
     if match is None:
@@ -34,11 +60,17 @@ def read_text(path: Path) -> str:
     return str(match)
 
 
+def read_raw_lines(path: Path) -> list[str]:
+    """Every line, without its end. Unlike `str.splitlines`, this lets a caption hold U+2028."""
+    text = read_text(path, has_lines=True)
+    lines = text.split("\n" if "\n" in text else "\r")
+    if max(map(len, lines)) > limits.LINE:
+        raise _too_long(path)
+    return [line.rstrip("\r") for line in (lines if lines[-1] else lines[:-1])]
+
+
 def read_lines(path: Path) -> list[str]:
-    """Every line, stripped. Unlike `str.splitlines`, this lets a caption hold U+2028."""
-    text = read_text(path)
-    lines = re.split(r"\r*\n", text) if "\n" in text else text.split("\r")
-    return [line.strip() for line in (lines if lines[-1] else lines[:-1])]
+    return [line.strip() for line in read_raw_lines(path)]
 
 
 def read_names(path: Path) -> list[str]:
@@ -56,31 +88,31 @@ def read_aligned(path: Path, count: int, counted_by: str) -> list[str]:
             f"{path} has {len(lines):,} lines but {counted_by} has {count:,} images. "
             "It needs one line an image, in the same order."
         )
+    for number, line in enumerate(lines, 1):
+        limits.check_caption(line, f"{path}, line {number}")
     return lines
 
 
-def read_json(path: Path) -> Any:
+def parse_json(text: str, origin: object) -> Any:
+    """The parser refuses nesting past 200 levels, and escapes that are no character."""
     try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise MmcapError(f"{path} is not valid JSON: {error}.") from error
+        return from_json(text)
+    except ValueError as error:
+        raise MmcapError(f"{origin} is not valid JSON: {error}.") from error
 
 
-def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """Read the JSON file that marks one of our stored formats."""
-    content = read_json(path) if path.is_file() else None
-    if not isinstance(content, dict) or content.get("format") != f"mmcap {kind}":
-        raise MmcapError(f"{path.parent} is not an mmcap {kind}: it has no valid {path.name}.")
-    if content.get("version") != version:
-        raise MmcapError(
-            f"{path} has format version {content.get('version')}, and this release reads "
-            f"version {version}. Upgrade mmcap."
-        )
-    return content
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
 
 
-def write_versioned(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
-    write_json(path, {"format": f"mmcap {kind}", "version": version, **content})
+def suffix_of(path: Path) -> str:
+    """The extension in lower case, looking past `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def listing(folder: Path) -> list[Path]:
+    """What a folder holds, in order, less the hidden files that systems leave there."""
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
 def is_vacant(path: Path) -> bool:
@@ -108,9 +140,14 @@ def staged(path: Path) -> Iterator[Path]:
             # Replacing the folder that the user stands in would strand their shell.
             shutil.copytree(new, path, dirs_exist_ok=True)
             return
-        if path.is_dir():
-            path.rename(Path(scratch, "old"))
-        new.replace(path)
+        old = Path(scratch, "old")
+        try:
+            if path.is_dir():
+                path.rename(old)
+            new.replace(path)
+        finally:
+            if old.exists() and not path.exists():
+                old.rename(path)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from mmcap.cli import app
 from mmcap.config_files import load_config
 from mmcap.models import build_model, declared_inputs
+from mmcap.runs.run import Run
 
 ROOT = Path(__file__).parents[1]
 SIZES = {"train": 600, "val": 20, "test": 21}
@@ -57,6 +58,11 @@ def metrics_of(run):
     """The lines of metrics.jsonl without their timings."""
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [{k: v for k, v in line.items() if not k.endswith("seconds")} for line in lines]
+
+
+def last_state(folder):
+    checkpoints = Run(folder).checkpoints
+    return checkpoints.params(checkpoints.history()[-1]["step"])
 
 
 def contents(folder):

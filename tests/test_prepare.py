@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data import store
+from mmcap.data import store_writer
 from mmcap.data.store import Dataset
 from mmcap.files import read_text
 
@@ -155,7 +155,7 @@ def test_a_failed_write_leaves_the_old_data_set(flickr, monkeypatch):
     def disk_full(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(store, "write_versioned", disk_full)
+    monkeypatch.setattr(store_writer, "write_versioned", disk_full)
     with pytest.raises(OSError, match="No space"):
         prepare(flickr, lang="de", overwrite=True)
     assert contents(flickr.parent) == before

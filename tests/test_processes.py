@@ -2,30 +2,29 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
 
 import jax
 import pytest
-from helpers import TINY, as_arguments, command, metrics_of, spawn
+from helpers import TINY, as_arguments, command, last_state, metrics_of, spawn
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mmcap
 from mmcap.runs.run import Run
 
 
-def kill_when(arguments, condition):
-    with subprocess.Popen(command(*arguments), stderr=subprocess.DEVNULL) as process:
+def kill_when(arguments, condition, how=signal.SIGKILL):
+    with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, text=True) as process:
         while not condition():
             assert process.poll() is None, "the run ended before the moment to kill it"
             time.sleep(0.002)
-        process.kill()
-
-
-def last_state(folder):
-    checkpoints = Run(folder).checkpoints
-    return checkpoints.params(checkpoints.history()[-1]["step"])
+        process.send_signal(how)
+        said = process.communicate()[1]
+    assert process.returncode == -how
+    return said
 
 
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(trained, data, tmp_path):
@@ -44,10 +43,12 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(trained, data, tmp
         lambda: list(run.glob("source/checkpoints/48*tmp*")),  # in the source model's second save
         (run / "checkpoints/24").exists,  # between a checkpoint and its line of metrics
         lambda: len((run / "metrics.jsonl").read_text().splitlines()) >= 2,  # in an epoch
-        (run / "checkpoints/96").exists,  # while an old checkpoint is deleted
     ]
     for moment in moments:
         kill_when(arguments, moment)
+    said = kill_when(arguments, (run / "checkpoints/72").exists, signal.SIGTERM)
+    assert f"at step {Run(run).checkpoints.resume().step}. The same command resumes it" in said
+    kill_when(arguments, (run / "checkpoints/96").exists)  # while an old checkpoint is deleted
     saved = Run(run).checkpoints.history()
     mmcap.train("elliott/mlm_to_lm", data, run, overrides)
 

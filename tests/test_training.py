@@ -13,7 +13,7 @@ import mmcap
 from mmcap import MmcapError
 from mmcap.config import TrainConfig
 from mmcap.data.store import Dataset
-from mmcap.runs.checkpoints import Checkpoints
+from mmcap.runs.checkpoints import Checkpoints, Progress
 from mmcap.runs.run import Run
 from mmcap.training import loop, schedule
 from mmcap.training.step import Settings, make_optimizer, make_step, start_epoch
@@ -77,8 +77,8 @@ def test_metrics_count_the_real_tokens_and_the_loss_falls(trained, data):
 def test_the_best_and_the_two_latest_checkpoints_are_kept(tmp_path):
     checkpoints, history = Checkpoints(tmp_path), []
     for step, best in enumerate([True, True, False, False, False], 1):
-        history.append({"step": step, "best": best})
-        checkpoints.save({"w": np.float32([step])}, (np.int32(step),), history)
+        history.append({"epoch": step, "step": step, "best": best})
+        checkpoints.save(step, {"w": np.float32([step])}, (np.int32(step),), Progress(history))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "4", "5"]
     assert checkpoints.params(2)["w"].tolist() == [2]
     assert checkpoints.history() == history

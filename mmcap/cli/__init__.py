@@ -5,13 +5,24 @@ from typing import Annotated
 
 import typer
 
-from mmcap.cli import ablate, demo, evaluate, generate, logprob, prepare, score, train
+from mmcap.cli import (
+    ablate,
+    demo,
+    evaluate,
+    generate,
+    inspect,
+    logprob,
+    prepare,
+    score,
+    to_tfds,
+    train,
+)
 from mmcap.errors import MmcapError
 from mmcap.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (demo, prepare, train, generate, evaluate, score, logprob, ablate):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+for module in (demo, prepare, inspect, train, generate, evaluate, score, logprob, ablate, to_tfds):
+    app.command(module.__name__.rpartition(".")[2].replace("_", "-"))(module.command)
 
 
 def _print_version(asked: bool) -> None:

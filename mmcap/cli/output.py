@@ -1,4 +1,4 @@
-"""Printing scores."""
+"""Printing that several commands share."""
 
 import json
 from typing import Any
@@ -21,3 +21,15 @@ def print_scores(scores: dict[str, Any], as_json: bool = False, required: bool =
                 )
     if causes and required:
         raise MmcapError(" ".join(f"{name} failed: {cause}" for name, cause in causes.items()))
+
+
+def print_arrays(arrays: dict[str, Any], origin: dict[str, Any]) -> None:
+    image, objects = arrays.get("image"), arrays.get("object_features")
+    remarks = f", from {origin['extractor']}" if origin["extractor"] else ""
+    remarks += ", joined by position" if origin["by_position"] else ""
+    print(f"features: width {image['shape'][1]:,}{remarks}" if image else "features: none")
+    if objects:
+        truth = ", in ground-truth boxes" if origin["ground_truth_boxes"] else ""
+        print(
+            "objects: {:,} of width {:,}".format(*objects["shape"]) + remarks * (not image) + truth
+        )

@@ -5,6 +5,9 @@ from typer import Argument, Option
 
 import mmcap
 from mmcap.cli import options
+from mmcap.cli.output import print_arrays
+
+_FORMATS = "flickr, multi30k, coco, karpathy, iapr, groundedtranslation, table or tfds."
 
 
 def _counts(images: int, captions: int) -> str:
@@ -12,16 +15,44 @@ def _counts(images: int, captions: int) -> str:
 
 
 def command(
-    format: Annotated[str, Argument(help="flickr or multi30k.")],
-    path: Annotated[Path, Argument(help="The folder with the captions.")],
+    format: Annotated[str, Argument(help=_FORMATS)],
+    path: Annotated[Path, Argument(help="The file or folder with the captions.")],
     out: Annotated[Path, Option(help="The data set to write.")],
     lang: Annotated[
         str | None, Option(help="The language, if the files name none. Default: en.")
     ] = None,
     task: Annotated[int | None, Option(min=1, max=2, help="Multi30K's task.")] = None,
-    features: Annotated[Path | None, Option(help="A .npy file with a row an image.")] = None,
+    features: Annotated[
+        Path | None, Option(help="Image vectors: .npy, .npz, HDF5, .mat, .tsv or a folder.")
+    ] = None,
     feature_ids: Annotated[Path | None, Option(help="The image of each row, a line each.")] = None,
-    objects: Annotated[Path | None, Option(help="A .npz file with a row an object.")] = None,
+    objects: Annotated[
+        Path | None, Option(help="Object features or spatial maps, in the same kinds of file.")
+    ] = None,
+    boxes: Annotated[
+        Path | None, Option(help="The objects' boxes: COCO JSON, TFDS, or a .npy an image.")
+    ] = None,
+    image_size: Annotated[
+        tuple[int, int] | None,
+        Option(metavar="W H", help="The size of every image, for boxes in pixels."),
+    ] = None,
+    extractor: Annotated[
+        str | None, Option(help="What made the features. A run then refuses another's.")
+    ] = None,
+    skip_damaged: Annotated[
+        bool, Option("--skip-damaged", help="Pass over damaged rows of a feature TSV.")
+    ] = False,
+    split: Annotated[str | None, Option(help="Put every image in this one split.")] = None,
+    seed: Annotated[int, Option(min=0, help="Draws the splits that the source lacks.")] = 0,
+    keep_restval: Annotated[
+        bool, Option("--keep-restval", help="Keep Karpathy's restval out of train.")
+    ] = False,
+    tokens: Annotated[
+        bool, Option("--tokens", help="Train on Karpathy's tokens. References stay raw.")
+    ] = False,
+    all_clauses: Annotated[
+        bool, Option("--all-clauses", help="Keep IAPR-TC12's whole description.")
+    ] = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Join captions to their features, check them, and store them as a data set."""
@@ -34,14 +65,20 @@ def command(
         features=features,
         feature_ids=feature_ids,
         objects=objects,
+        boxes=boxes,
+        image_size=image_size,
+        extractor=extractor,
+        skip_damaged=skip_damaged,
+        split=split,
+        seed=seed,
+        keep_restval=keep_restval,
+        tokens=tokens,
+        all_clauses=all_clauses,
         overwrite=overwrite,
     )
-    sizes = [(split["images"], sum(split["captions"].values())) for split in manifest["splits"]]
+    sizes = [(entry["images"], sum(entry["captions"].values())) for entry in manifest["splits"]]
     print(_counts(*map(sum, zip(*sizes, strict=True))))
-    for split, size in zip(manifest["splits"], sizes, strict=True):
-        each = ", ".join(f"{lang} {n / size[0]:.3g}" for lang, n in split["captions"].items())
-        print(f"{split['name']}: {_counts(*size)} (an image: {each})")
-    image, found = (manifest["arrays"].get(name) for name in ("image", "object_features"))
-    print(f"features: width {image['shape'][1]:,}" if image else "features: none")
-    if found:
-        print("objects: {:,} of width {:,}".format(*found["shape"]))
+    for entry, size in zip(manifest["splits"], sizes, strict=True):
+        each = ", ".join(f"{code} {n / size[0]:.3g}" for code, n in entry["captions"].items())
+        print(f"{entry['name']}: {_counts(*size)}" + (f" (an image: {each})" if each else ""))
+    print_arrays(manifest["arrays"], manifest["origin"])

@@ -12,7 +12,7 @@ def command(
     results: Annotated[Path, Argument(help="COCO results JSON, or text with a line an image.")],
     references: Annotated[
         list[Path],
-        Option(help="A data set, COCO captions JSON, or line-aligned text (repeatable)."),
+        Option(help="A data set, COCO JSON, a table, or line-aligned text (repeatable)."),
     ],
     lang: Annotated[str | None, Option(help="The captions' language.")] = None,
     split: Annotated[

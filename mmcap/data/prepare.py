@@ -1,15 +1,23 @@
 """From a user's caption and feature files to a prepared data set."""
 
-from collections import Counter
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from mmcap.console import warn
-from mmcap.data import store
-from mmcap.data.features import Selection, join_objects, join_vectors
+from mmcap import limits
+from mmcap.console import note, progress_bar
+from mmcap.data import store, store_writer
+from mmcap.data.features.boxes import open_boxes
+from mmcap.data.features.locate import locate
+from mmcap.data.features.rows import object_rows, vector_rows
+from mmcap.data.features.source import Context, Item
 from mmcap.data.readers import READERS
-from mmcap.data.records import ReadOptions, Record
+from mmcap.data.records import Corpus, ReadOptions, Record, language_code, split_name
+from mmcap.data.splits import assign_splits, check_splits
 from mmcap.errors import MmcapError, some, unknown
 from mmcap.files import PathLike, is_vacant, staged
 
@@ -26,13 +34,36 @@ def _check_out(out: Path, overwrite: bool) -> None:
         raise MmcapError(f"overwriting {out} would also delete {some(foreign)}. Move that away.")
 
 
-def _check_ids(records: Sequence[Record]) -> None:
-    counts = Counter((record.split, record.id) for record in records)
-    if repeated := [f"{image} ({split})" for (split, image), n in counts.items() if n > 1]:
-        raise MmcapError(f"a split lists an image twice: {some(repeated)}. Remove the repeats.")
-    trained = {record.id for record in records if record.split == "train"}
-    if leaked := [r.id for r in records if r.split != "train" and r.id in trained]:
-        warn(f"training images are also in another split: {some(leaked)}")
+def _tidy(record: Record, path: Path) -> Record:
+    """Each caption on one line, and none that is empty."""
+    captions: dict[str, list[str]] = {}
+    for lang, texts in record.captions.items():
+        for text in filter(None, map(str.strip, texts)):
+            limits.check_caption(text, f"{record.id} in {path}")
+            captions.setdefault(lang, []).append(re.sub(r"[\r\n]+", " ", text))
+    return replace(record, captions=captions)
+
+
+def read_corpus(format: str, path: Path, options: ReadOptions) -> Corpus:
+    if format.lower() not in READERS:
+        raise unknown("format", format, READERS)
+    if not path.exists():
+        raise MmcapError(f"{path} does not exist. Name the file or folder with the captions.")
+    corpus = READERS[format.lower()](path, options)
+    if not corpus.records:
+        raise MmcapError(f"found no images in {path}. Is it in the {format} format?")
+    texts = (text for r in corpus.records for own in r.captions.values() for text in own)
+    if empty := sum(not text.strip() for text in texts):
+        note(f"left out {empty:,} empty captions")
+    return replace(corpus, records=[_tidy(record, path) for record in corpus.records])
+
+
+def _with_progress(streams: Sequence[Iterator[Item]], images: int) -> Iterator[Item]:
+    with progress_bar() as bar:
+        task = bar.add_task("storing features", total=len(streams) * images, rate="")
+        for block in chain(*streams):
+            bar.advance(task)
+            yield block
 
 
 def prepare(
@@ -45,30 +76,50 @@ def prepare(
     features: PathLike | None = None,
     feature_ids: PathLike | None = None,
     objects: PathLike | None = None,
+    boxes: PathLike | None = None,
+    image_size: tuple[int, int] | None = None,
+    extractor: str | None = None,
+    skip_damaged: bool = False,
+    split: str | None = None,
+    seed: int = 0,
+    keep_restval: bool = False,
+    tokens: bool = False,
+    all_clauses: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Join the captions at `path` to their features by image id, and store them in `out`.
 
-    Everything is checked before anything is written. Returns the data set's manifest.
+    The arguments are the options of `mmcap prepare`. `out` appears only if everything passes its
+    checks. Returns the data set's manifest.
     """
-    if format not in READERS:
-        raise unknown("format", format, READERS)
-    if not Path(path).exists():
-        raise MmcapError(f"{path} does not exist. Name the folder that holds the captions.")
-    if feature_ids and not features:
-        raise MmcapError("--feature-ids names the rows of --features. Pass both.")
+    if boxes and not objects:
+        raise MmcapError("--boxes needs --objects: the objects' features, or spatial maps.")
+    if seed < 0 or (image_size and min(image_size) < 1):
+        raise MmcapError("--seed must not be negative, and --image-size must be positive.")
     _check_out(Path(out), overwrite)
-    records = READERS[format](Path(path), ReadOptions(lang, task))
-    if not records:
-        raise MmcapError(f"found no captioned images in {path}. Is it in the {format} format?")
-    records.sort(key=lambda record: (_SPLIT_ORDER.get(record.split, 3), record.split))
-    _check_ids(records)
-    images = [record.id for record in records]
-    arrays: dict[str, Selection] = {}
-    if features:
-        arrays |= join_vectors(Path(features), Path(feature_ids) if feature_ids else None, images)
-    if objects:
-        arrays |= join_objects(Path(objects), images)
-    with staged(Path(out)) as folder:
-        store.write(folder, records, arrays)
+    options = ReadOptions(language_code(lang) if lang else None, task, tokens, all_clauses)
+    corpus = read_corpus(format, Path(path), options)
+    records, features = corpus.records, features or corpus.features
+    if feature_ids and not (features or objects):
+        raise MmcapError("--feature-ids names the rows of --features. Pass both.")
+    splits = (
+        [split_name(split)] * len(records) if split else assign_splits(records, seed, keep_restval)
+    )
+    check_splits([record.id for record in records], splits)
+    order = sorted(range(len(records)), key=lambda n: (_SPLIT_ORDER.get(splits[n], 3), splits[n]))
+    with staged(Path(out)) as folder, ExitStack() as stack:
+        context = Context(stack, folder.parent, len(records), skip_damaged)
+        ids = Path(feature_ids) if feature_ids else None
+        vectors = locate(Path(features), ids, corpus, context, objects=False) if features else None
+        found = locate(Path(objects), ids, corpus, context, objects=True) if objects else None
+        regions = open_boxes(Path(boxes), records, image_size) if boxes else None
+        streams = [vector_rows(vectors, records, order)] if vectors else []
+        streams += [object_rows(found, regions, records, order)] if found else []
+        origin = store.Origin(
+            extractor,
+            by_position=any(located.by_position for located in (vectors, found) if located),
+            ground_truth_boxes=bool(regions and regions.ground_truth),
+        )
+        stored = [replace(records[n], split=splits[n]) for n in order]
+        store_writer.write(folder, stored, _with_progress(streams, len(records)), origin)
     return store.Dataset(out).manifest

@@ -1,33 +1,69 @@
 """The prepared data set on disk: a manifest, the raw captions and memory-mapped arrays."""
 
-import hashlib
-import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby, islice
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from pydantic import NonNegativeInt, PositiveInt, StrictInt, StrictStr
 
-from mmcap.data.features import Selection
-from mmcap.data.records import ImageId, Record
+from mmcap.console import note
+from mmcap.data.containers import open_npy
+from mmcap.data.records import ImageId
 from mmcap.errors import MmcapError, some, unknown
-from mmcap.files import PathLike, read_versioned, write_versioned
+from mmcap.files import PathLike, parse_json
+from mmcap.schema import Many, validate
+from mmcap.stored import open_folder
 
 VERSION = 1
+KIND = "data set"
 MANIFEST = "manifest.json"
-_KIND = "data set"
 CAPTIONS = "captions.jsonl"
-_ARRAYS = (
-    "image",
-    "object_offsets",
-    "object_features",
-    "object_boxes",
-    "object_scores",
-    "object_labels",
-)
+_AXES = {
+    "image": 2,
+    "object_offsets": 1,
+    "object_features": 2,
+    "object_boxes": 2,
+    "object_scores": 1,
+    "object_labels": 1,
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known of where the features came from."""
+
+    extractor: str | None = None
+    by_position: bool = False  # joined to the images without ids
+    ground_truth_boxes: bool = False
+
+
+@dataclass(frozen=True)
+class _SplitEntry:
+    name: str
+    images: PositiveInt
+    captions: dict[str, NonNegativeInt]
+
+
+@dataclass(frozen=True)
+class _ArrayEntry:
+    shape: tuple[NonNegativeInt, ...]
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    fingerprint: str
+    splits: list[_SplitEntry]
+    arrays: dict[str, _ArrayEntry]
+    digests: dict[str, str] = field(default_factory=dict)
+    origin: Origin = Origin()
+
+
+@dataclass(frozen=True)
+class _Line:
+    id: StrictInt | StrictStr
+    captions: dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -38,10 +74,14 @@ class Split:
     ids: list[ImageId]
     rows: np.ndarray
     texts: list[dict[str, list[str]]]
-    arrays: Mapping[str, np.ndarray]
+    data: "Dataset"
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def arrays(self) -> Mapping[str, np.ndarray]:
+        return self.data.arrays
 
     def captions(self, lang: str) -> list[list[str]]:
         """Every image's captions in one language."""
@@ -50,82 +90,87 @@ class Split:
             languages = sorted({code for text in self.texts for code in text})
             raise MmcapError(
                 f"the {self.name} split has no {lang!r} captions for {some(lacking, 3)}. "
-                f"Its languages are: {some(languages, 20)}."
+                + (f"Its languages are: {some(languages, 20)}." if languages else "")
+                + ("" if languages else "It can be captioned with `mmcap generate`.")
             )
         return [text[lang] for text in self.texts]
+
+    def having(self, *languages: str) -> "Split":
+        """The images with captions in all these languages. If none has, `captions` will say so."""
+        kept = [n for n, text in enumerate(self.texts) if all(map(text.get, languages))]
+        if len(kept) in (0, len(self)):
+            return self
+        note(
+            f"using the {len(kept):,} of {len(self):,} {self.name} images that have captions in "
+            f"{' and '.join(languages)}"
+        )
+        ids, texts = [self.ids[n] for n in kept], [self.texts[n] for n in kept]
+        return replace(self, ids=ids, rows=self.rows[kept], texts=texts)
 
 
 class Dataset:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).resolve()
-        self.manifest = read_versioned(Path(path) / MANIFEST, _KIND, VERSION)
-        self.fingerprint: str = self.manifest["fingerprint"]
-        self.arrays = {
-            name: self._open(name) for name in _ARRAYS if name in self.manifest["arrays"]
-        }
+        self.manifest = open_folder(Path(path) / MANIFEST, KIND, VERSION)
+        self._entries = entries = validate(_Manifest, self.manifest, Path(path) / MANIFEST)
+        self.fingerprint, self.origin = entries.fingerprint, entries.origin
+        self.split_names = [split.name for split in entries.splits]
+        self.languages = sorted({lang for split in entries.splits for lang in split.captions})
+        self.arrays = {name: self._open(name) for name in _AXES if name in entries.arrays}
+        self._check_rows()
 
     def _damaged(self, file: str, cause: object) -> MmcapError:
         return MmcapError(f"{self.path / file} is damaged ({cause}). Prepare the data set again.")
 
     def _open(self, name: str) -> np.ndarray:
         try:
-            array = np.lib.format.open_memmap(self.path / f"{name}.npy", mode="r")
-        except (OSError, ValueError, EOFError) as error:
-            raise self._damaged(f"{name}.npy", error) from error
-        if list(array.shape) != self.manifest["arrays"][name]["shape"]:
-            raise self._damaged(f"{name}.npy", "its shape is not the manifest's")
-        return np.asarray(array)
+            array = open_npy(self.path / f"{name}.npy")
+        except MmcapError as error:
+            raise self._damaged(f"{name}.npy", error.__cause__ or error) from error
+        declared = self._entries.arrays[name].shape
+        if array.shape != declared or array.ndim != _AXES[name] or array.dtype.kind not in "fiu":
+            raise self._damaged(f"{name}.npy", "it is not what the manifest describes")
+        return array
+
+    def _check_rows(self) -> None:
+        images, objects = sum(split.images for split in self._entries.splits), -1
+        if (offsets := self.arrays.get("object_offsets")) is not None:
+            if len(offsets) != images + 1 or (np.diff(offsets, prepend=0) < 0).any():
+                raise self._damaged("object_offsets.npy", "it does not rise once for each image")
+            objects = offsets[-1]
+        for name in self.arrays.keys() - {"object_offsets"}:
+            if len(self.arrays[name]) != (images if name == "image" else objects):
+                raise self._damaged(f"{name}.npy", "it has the wrong number of rows")
 
     @property
-    def languages(self) -> list[str]:
-        return sorted({lang for split in self.manifest["splits"] for lang in split["captions"]})
+    def summary(self) -> dict[str, str]:
+        """Enough to tell a user how another data set differs from this one."""
+        summary = {}
+        for split in self._entries.splits:
+            summary[f"{split.name} images"] = f"{split.images:,}"
+            summary |= {f"{split.name} {k} captions": f"{n:,}" for k, n in split.captions.items()}
+        summary |= {f"shape of {name}": str(array.shape) for name, array in self.arrays.items()}
+        return summary | {f"content of {k}": digest for k, digest in self._entries.digests.items()}
 
     def split(self, name: str) -> Split:
         start = 0
-        for entry in self.manifest["splits"]:
-            if entry["name"] == name:
-                return self._read_split(name, start, start + entry["images"])
-            start += entry["images"]
-        raise unknown(f"split of {self.path}", name, (s["name"] for s in self.manifest["splits"]))
+        for entry in self._entries.splits:
+            if entry.name == name:
+                return self._read_split(name, start, start + entry.images)
+            start += entry.images
+        raise unknown(f"split of {self.path}", name, self.split_names)
+
+    def all_splits(self) -> list[Split]:
+        return [self.split(name) for name in self.split_names]
 
     def _read_split(self, name: str, start: int, stop: int) -> Split:
         try:
-            with (self.path / CAPTIONS).open("rb") as file:
-                images = [json.loads(line) for line in islice(file, start, stop)]
-        except (OSError, ValueError) as error:
+            with (self.path / CAPTIONS).open(encoding="utf-8", newline="\n") as file:
+                parsed = [parse_json(line, "a line") for line in islice(file, start, stop)]
+            lines = validate(Many[_Line], parsed, "a line")
+        except (OSError, ValueError, MmcapError) as error:
             raise self._damaged(CAPTIONS, error) from error
-        if len(images) != stop - start:
+        if len(lines) != stop - start:
             raise self._damaged(CAPTIONS, "it ends early")
-        ids, texts = [image["id"] for image in images], [image["captions"] for image in images]
-        return Split(name, ids, np.arange(start, stop), texts, self.arrays)
-
-
-def _describe(name: str, records: Sequence[Record]) -> dict[str, Any]:
-    captions: Counter[str] = Counter()
-    for record in records:
-        captions.update({lang: len(texts) for lang, texts in record.captions.items()})
-    return {"name": name, "images": len(records), "captions": dict(sorted(captions.items()))}
-
-
-def write(folder: Path, records: Sequence[Record], arrays: Mapping[str, Selection]) -> None:
-    """Write records, grouped by split, and their arrays. The fingerprint covers all of it."""
-    folder.mkdir()
-    with (folder / CAPTIONS).open("w", encoding="utf-8", newline="\n") as lines:
-        for record in records:
-            line = {"id": record.id, "captions": dict(sorted(record.captions.items()))}
-            lines.write(json.dumps(line, ensure_ascii=False) + "\n")
-    described = {}
-    for name, selection in sorted(arrays.items()):
-        dtype = selection.array.dtype
-        with (folder / f"{name}.npy").open("wb") as file:
-            header = {"descr": dtype.str, "fortran_order": False, "shape": selection.shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            file.writelines(chunk.tobytes() for chunk in selection.chunks())
-        described[name] = {"shape": selection.shape, "dtype": dtype.name}
-    splits = [_describe(name, list(group)) for name, group in groupby(records, lambda r: r.split)]
-    digest = hashlib.sha256(json.dumps(splits).encode())
-    for path in sorted(folder.iterdir()):
-        with path.open("rb") as content:
-            digest.update(hashlib.file_digest(content, "sha256").digest())
-    manifest = {"fingerprint": digest.hexdigest()[:16], "splits": splits, "arrays": described}
-    write_versioned(folder / MANIFEST, _KIND, VERSION, manifest)
+        ids, texts = [line.id for line in lines], [line.captions for line in lines]
+        return Split(name, ids, np.arange(start, stop), texts, self)

@@ -1,26 +1,13 @@
 """Batches built ahead of the train step by tf.data, or in turn where TensorFlow is absent."""
 
-import os
 from collections.abc import Callable, Iterator
-from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 from mmcap.data.batches import Batch
+from mmcap.data.tensorflow import tensorflow
 
 _AHEAD = 4
-
-
-@cache
-def _tensorflow() -> Any:
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # unset, or set by importing JAX
-        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    import tensorflow as tf
-
-    for kind in ("GPU", "TPU"):
-        if tf.config.get_visible_devices(kind):
-            tf.config.set_visible_devices([], kind)
-    return tf
 
 
 def _through_tf_data(tf: Any, build: Callable[[int], Batch], steps: int) -> Iterator[Batch]:
@@ -44,5 +31,5 @@ def open_stream(loader: str) -> Callable[[Callable[[int], Batch], int], Iterator
     """Return a function of (build, steps) that yields build(0), ..., build(steps - 1)."""
     if loader == "plain" or find_spec("tensorflow") is None:
         return lambda build, steps: map(build, range(steps))
-    tf = _tensorflow()
+    tf = tensorflow()
     return lambda build, steps: _through_tf_data(tf, build, steps)

@@ -60,6 +60,8 @@ def evaluate_split(
         f"split:{split.name}|beam:{settings.beam}|length_penalty:{settings.length_penalty:g}"
         f"|max_length:{settings.max_length}{f'|shuffle:{shuffle}' if shuffle else ''}"
     )
+    if split.data.origin.ground_truth_boxes and columns.objects is not None:
+        report.settings += "|boxes:ground-truth"
     return texts, report
 
 
@@ -89,7 +91,7 @@ def evaluate(
     for path in filter(None, (out, per_image)):
         check_output(Path(path), overwrite)
     opened = Run(run)
-    lang, images = opened.config.language, opened.dataset(data).split(split)
+    lang, images = opened.config.language, opened.captioned(opened.dataset(data), split)
     settings = decode_settings(
         opened.config, beam=beam, length_penalty=length_penalty, batch_size=batch_size
     )

@@ -1,6 +1,7 @@
 """A split's input columns for a run's model, with the shuffled controls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,30 +9,17 @@ import numpy as np
 
 from mmcap.config import DataConfig
 from mmcap.data.batches import Columns, Examples, Sources
+from mmcap.data.containers import open_npy
 from mmcap.data.objects import select_objects
 from mmcap.data.ragged import offsets_of
 from mmcap.data.store import Split
 from mmcap.errors import MmcapError, unknown
 from mmcap.evaluation.forced import last_states
+from mmcap.evaluation.guards import check_features
 from mmcap.files import staged
 from mmcap.runs.run import Run
 
 CONTROLS = ("image", "source")
-
-
-def feature_widths(inputs: frozenset[str], arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """The widths of the features that a model reads. Objects can stand in for the image."""
-    objects = arrays.get("object_features")
-    found = {"image": arrays.get("image", objects), "objects": objects}
-    widths = {}
-    for name in sorted(inputs & found.keys()):
-        if (array := found[name]) is None:
-            raise MmcapError(
-                f"this model reads the {name}, and the data set has no such features. "
-                f"Prepare it with --{'features' if name == 'image' else name}."
-            )
-        widths[name] = array.shape[1]
-    return widths
 
 
 def reads(run: Run, control: str) -> bool:
@@ -75,8 +63,10 @@ def shuffled(run: Run, split: Split, control: str, seed: int) -> Split:
 def _sources(source: Run, split: Split, cache: Path | None) -> Sources:
     sentences = split.captions(source.config.language)
     offsets = offsets_of([len(texts) for texts in sentences])
-    if cache is not None and cache.exists():
-        return Sources(np.load(cache, mmap_mode="r"), offsets)
+    if cache is not None:
+        with suppress(MmcapError):  # absent or damaged
+            if (vectors := open_npy(cache)).shape == (offsets[-1], source.config.model.hidden):
+                return Sources(vectors, offsets)
     examples = Examples.encode(sentences, source.vocabulary)
     vectors = last_states(source.best(), columns_for(source, split), examples)
     if cache is not None:
@@ -90,16 +80,11 @@ def columns_for(
 ) -> Columns:
     """With `cached`, which is for the run's own data set, source vectors are kept in the run."""
     inputs = frozenset(run.widths)
-    for name, width in feature_widths(inputs, split.arrays).items():
-        if width != run.widths[name]:
-            raise MmcapError(
-                f"{run.path} was trained on {name} features of width {run.widths[name]}, and "
-                f"these have width {width}. Use features from the same extractor."
-            )
+    check_features(run, split)
     objects = sources = None
     if "objects" in inputs or ("image" in inputs and "image" not in split.arrays):
         objects = select_objects(split.arrays, split.rows, data or run.config.data, run.config.seed)
     if run.source is not None:
         cache = run.path / "cache" / f"source-vectors-{split.name}.npy" if cached else None
         sources = _sources(run.source, split, cache)
-    return Columns(inputs, split.arrays, split.rows, objects, sources, run.scale)
+    return Columns(inputs, split.arrays, split.rows, objects, sources, run.marker.scale)

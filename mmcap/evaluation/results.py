@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from mmcap import limits
 from mmcap.data.records import ImageId
 from mmcap.errors import MmcapError, some
-from mmcap.files import read_json, write_json, write_text
+from mmcap.files import read_json, suffix_of, write_json, write_text
 
 Entry = tuple[ImageId, str]
 
 
 def is_json(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(".json")
+    return suffix_of(path) == ".json"
 
 
 def write_results(path: Path, results: Sequence[dict[str, Any]]) -> None:
@@ -39,6 +40,7 @@ def read_entries(path: Path) -> list[Entry]:
                 f"{path}, entry {number}: expected an image_id (a string or integer) and a "
                 f"caption (a string), but found {entry!r:.80}."
             )
+        limits.check_caption(entry["caption"], f"{path}, entry {number}")
     # The order of a captions file is that of its images, which line-aligned results follow.
     images = content.get("images") if isinstance(content, dict) else None
     listed = [image for image in images if isinstance(image, dict)] if type(images) is list else []

@@ -29,7 +29,9 @@ class _Runner:
         self.metrics = choose(study.metrics, MODEL_METRICS)
         if not self.metrics:
             raise MmcapError("the study names no metric. Give it `metrics: [bleu4, cider]`.")
-        self._split = split = data.split(study.split)
+        # Every system is scored on the same images, so that they can be compared in pairs.
+        languages = sorted({lang for cell in cells for lang in cell.config.languages})
+        self._split = split = data.split(study.split).having(*languages)
         self._references = {
             lang: References(split.ids, split.captions(lang), lang)
             for lang in {cell.config.language for cell in cells}

@@ -10,7 +10,8 @@ import numpy as np
 from mmcap.config import Config, flatten
 from mmcap.config_files import from_keys
 from mmcap.errors import MmcapError
-from mmcap.files import read_versioned, staged, write_versioned
+from mmcap.files import staged
+from mmcap.stored import read_versioned, write_versioned
 
 VERSION = 1
 _KIND = "study result"

@@ -8,12 +8,14 @@ from pydantic import Field, NonNegativeInt, StringConstraints
 from pydantic.dataclasses import dataclass
 
 from mmcap.config import STRICT, Config
-from mmcap.config_files import dotted, load_config, locate, read_yaml, validate
+from mmcap.config_files import dotted, load_config, locate
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError, unknown
-from mmcap.evaluation.inputs import feature_widths
+from mmcap.evaluation.guards import feature_widths
 from mmcap.models import declared_inputs
+from mmcap.schema import validate
 from mmcap.training.setup import resolve, source_config
+from mmcap.yaml_files import read_yaml
 
 # Names become folders and table cells, so they can be neither paths nor formulas.
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.+-]*$")]

@@ -1,29 +1,76 @@
 """Checkpoints, through Orbax. They hold host arrays, so they load on any number of devices."""
 
+import json
 import logging
-from collections.abc import Iterator, Sequence
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
+from mmcap.console import warn
 from mmcap.errors import MmcapError
+from mmcap.files import read_json
+from mmcap.schema import validate
 
 History = list[dict[str, Any]]  # a line of metrics for each epoch
+T = TypeVar("T")
 
 _ITEMS = ("params", "optimizer", "progress")
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|File too large")
+
+
+@dataclass(frozen=True)
+class PartEpoch:
+    """How far an epoch had come when it was interrupted."""
+
+    batches: int = 0
+    tokens: int = 0
+    loss: float = 0.0  # summed over the tokens
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Progress:
+    history: History
+    part: PartEpoch | None = None
+    checksums: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    progress: Progress
+    params: Any
+    optimizer_leaves: list[Any]
+
+
+@dataclass(frozen=True)
+class _Line:
+    epoch: int
+    step: int
+    best: bool
+
+
+class _Damaged(MmcapError):
+    pass
 
 
 class _Keep:
-    """An Orbax preservation policy: the two latest checkpoints, and the best."""
+    """An Orbax preservation policy: the two latest checkpoints, and the best as each knows it."""
 
-    def __init__(self, best: int) -> None:
-        self.best = best
+    def __init__(self, history: History) -> None:
+        self.best = {best_epoch(lines)["step"] for lines in (history, history[:-1]) if lines}
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        kept = {self.best, *sorted(checkpoint.step for checkpoint in checkpoints)[-2:]}
+        kept = {*self.best, *sorted(checkpoint.step for checkpoint in checkpoints)[-2:]}
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
 
@@ -32,51 +79,137 @@ def best_epoch(history: History) -> dict[str, Any]:
     return next(line for line in reversed(history) if line["best"])
 
 
+def _checksum(item: Any) -> int:
+    """TensorStore does not notice a changed byte in an array."""
+    total = 0
+    for leaf in jax.tree.leaves(item):
+        total = zlib.crc32(np.asarray(leaf).tobytes(), total)
+    return total
+
+
+def _progress_checksum(progress: Progress) -> int:
+    plain = [progress.history, progress.part and asdict(progress.part)]
+    return zlib.crc32(json.dumps(plain, sort_keys=True).encode())
+
+
 class Checkpoints:
     """The checkpoints in one folder, each named by the number of train steps before it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
+        self._damaged: set[int] = set()
+        logging.getLogger("absl").setLevel(logging.CRITICAL)
 
     @contextmanager
-    def _manager(self, **options: Any) -> Iterator[Any]:
-        logging.getLogger("absl").setLevel(logging.ERROR)
-        settings = ocp.CheckpointManagerOptions(enable_async_checkpointing=False, **options)
-        with ocp.CheckpointManager(self._folder, options=settings, item_names=_ITEMS) as manager:
-            yield manager
-
-    def _restore(self, step: int, item: str, how: Any) -> Any:
+    def _reading(self, step: int) -> Iterator[None]:
         try:
-            with self._manager(read_only=True) as manager:
-                return manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
+            yield
+        except _Damaged:
+            raise
         except Exception as error:  # Orbax and TensorStore raise all kinds, Exception included
-            raise MmcapError(
-                f"cannot read the checkpoint {self._folder / str(step)}: {str(error)[:200]}. "
-                "Restore it from a copy, or delete it to go on from the one before."
+            raise _Damaged(
+                f"the checkpoint {self._folder / str(step)} is damaged ({str(error)[:150]})"
             ) from error
 
+    def _progress(self, step: int) -> Progress:
+        with self._reading(step):
+            folder = self._folder / str(step) / "progress"
+            progress = validate(Progress, read_json(folder / "metadata"), "it")
+            lines = validate(list[_Line], progress.history, "its history")
+            expected = progress.checksums.get("progress")
+            if expected not in (None, _progress_checksum(progress)) or (
+                lines and not lines[0].best
+            ):
+                raise ValueError("its history has changed")
+            return progress
+
+    def _arrays(self, step: int, item: str) -> Any:
+        expected = self._progress(step).checksums.get(item)
+        with self._reading(step):
+            # The handler is named here, so that nothing in the folder can choose one.
+            with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+                arrays = checkpointer.restore(self._folder / str(step) / item)
+            if expected not in (None, _checksum(arrays)):
+                raise ValueError(f"the checksum of its {item} is wrong")
+            return arrays
+
+    def _latest(self, read: Callable[[int], T]) -> T | None:
+        """Read from the latest checkpoint that allows it, saying which were passed over."""
+        found = ocp.utils.checkpoint_steps(self._folder) if self._folder.is_dir() else []
+        faults: dict[int, _Damaged] = {}
+        for step in sorted(set(found) - self._damaged, reverse=True):
+            try:
+                result = read(step)
+            except _Damaged as error:
+                faults[step] = error
+                continue
+            for fault in faults.values():
+                warn(f"{fault}. Falling back to the checkpoint of step {step}.")
+            self._damaged.update(faults)
+            return result
+        if faults:
+            raise MmcapError(
+                f"{faults[max(faults)]}, and no other can stand in. Restore it from a copy, or "
+                "train a new run."
+            )
+        return None
+
     def history(self) -> History:
-        """The epochs up to the latest checkpoint."""
-        steps = ocp.utils.checkpoint_steps(self._folder) if self._folder.is_dir() else []
-        if not steps:
-            return []
-        return self._restore(max(steps), "progress", ocp.args.JsonRestore())["history"]
+        """The finished epochs up to the latest checkpoint."""
+        return self._latest(lambda step: self._progress(step).history) or []
 
     def params(self, step: int) -> Any:
-        return self._restore(step, "params", ocp.args.StandardRestore())
+        return self._arrays(step, "params")
 
-    def optimizer(self, step: int, like: Any) -> Any:
-        leaves = self._restore(step, "optimizer", ocp.args.StandardRestore())
-        return jax.tree.unflatten(jax.tree.structure(like), leaves["leaves"])
+    def best_params(self) -> Any:
+        """The parameters after the best epoch, or None before the first has ended."""
 
-    def save(self, params: Any, optimizer: Any, history: History) -> None:
-        """Save the state after the last epoch of `history`. It appears whole or not at all."""
+        def read(step: int) -> Any:
+            history = self._progress(step).history
+            return self.params(best_epoch(history)["step"]) if history else None
+
+        return self._latest(read)
+
+    def resume(self) -> Saved | None:
+        """The latest whole checkpoint. Later ones, which are damaged, are moved aside."""
+
+        def read(step: int) -> Saved:
+            leaves = self._arrays(step, "optimizer")["leaves"]
+            return Saved(step, self._progress(step), self.params(step), leaves)
+
+        self._damaged.clear()
+        latest = self._latest(read)
+        while self._damaged:
+            step = self._damaged.pop()
+            names = (self._folder / f"damaged-{step}-{n}" for n in count(1))
+            (self._folder / str(step)).rename(next(name for name in names if not name.exists()))
+        return latest
+
+    def save(self, step: int, params: Any, optimizer: Any, progress: Progress) -> None:
+        """The checkpoint appears whole or not at all."""
+        # As a flat list, so that the format does not depend on how optax nests its state.
+        params, optimizer = jax.device_get((params, {"leaves": jax.tree.leaves(optimizer)}))
+        checksums = {
+            "params": _checksum(params),
+            "optimizer": _checksum(optimizer),
+            "progress": _progress_checksum(progress),
+        }
         items = ocp.args.Composite(
-            params=ocp.args.StandardSave(jax.device_get(params)),
-            # As a flat list, so that the format does not depend on how optax nests its state.
-            optimizer=ocp.args.StandardSave({"leaves": jax.device_get(jax.tree.leaves(optimizer))}),
-            progress=ocp.args.JsonSave({"history": history}),
+            params=ocp.args.StandardSave(params),
+            optimizer=ocp.args.StandardSave(optimizer),
+            progress=ocp.args.JsonSave(asdict(progress) | {"checksums": checksums}),
         )
-        keep = _Keep(best_epoch(history)["step"])
-        with self._manager(preservation_policy=keep, cleanup_tmp_directories=True) as manager:
-            manager.save(history[-1]["step"], args=items, force=True)
+        options = ocp.CheckpointManagerOptions(
+            enable_async_checkpointing=False,
+            preservation_policy=_Keep(progress.history),
+            cleanup_tmp_directories=True,
+        )
+        try:
+            with ocp.CheckpointManager(self._folder, options=options, item_names=_ITEMS) as manager:
+                manager.save(step, args=items, force=True)
+        except (OSError, ValueError) as error:
+            full = _FULL_DISK.search(str(error))  # TensorStore buries it in a long message
+            raise MmcapError(
+                f"cannot save a checkpoint in {self._folder}: {full[0] if full else error!s:.300}. "
+                "The earlier ones are whole, and the same command resumes from them."
+            ) from error

@@ -2,98 +2,142 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import jax
+import numpy as np
 from filelock import FileLock, Timeout
+from pydantic import Field, PositiveInt
 
 from mmcap import devices
 from mmcap.config import Config
-from mmcap.config_files import dotted, from_keys, read_yaml, to_yaml
-from mmcap.data.store import Dataset
+from mmcap.config_files import dotted, from_keys, to_yaml
+from mmcap.data.profile import Profile
+from mmcap.data.store import Dataset, Split
 from mmcap.errors import MmcapError
-from mmcap.files import PathLike, read_json, read_versioned, write_json, write_text, write_versioned
-from mmcap.models import build_model
+from mmcap.files import PathLike, read_json, write_json, write_text
+from mmcap.models import build_model, declared_inputs
 from mmcap.models.base import Captioner, Params
-from mmcap.runs.checkpoints import Checkpoints, History, best_epoch
+from mmcap.runs.checkpoints import Checkpoints, History
+from mmcap.schema import Many, validate
+from mmcap.stored import open_folder, write_versioned
 from mmcap.text.vocabulary import Vocabulary
+from mmcap.yaml_files import read_yaml
 
 VERSION = 1
 SOURCE = "source"
-_MARKER, _CONFIG, _VOCABULARY = "run.json", "config.yaml", "vocabulary.json"
+MARKER, _CONFIG, _VOCABULARY = "run.json", "config.yaml", "vocabulary.json"
 
 
-def _write_settings(folder: Path, config: Config, inputs: dict[str, Any], data: Dataset) -> None:
+@dataclass(frozen=True)
+class TrainedOn:
+    path: str
+    fingerprint: str
+    summary: dict[str, str] = field(default_factory=dict)
+    extractor: str | None = None
+
+
+@dataclass(frozen=True)
+class Marker:
+    """What a run knows of its inputs."""
+
+    data: TrainedOn
+    widths: dict[str, PositiveInt]
+    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    profiles: dict[Literal["image", "objects"], Profile] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Words:
+    words: Many[str]
+
+
+def _write_settings(folder: Path, config: Config, marker: Marker) -> None:
     write_text(folder / _CONFIG, to_yaml(config))
-    trained_on = {"path": str(data.path), "fingerprint": data.fingerprint}
-    write_versioned(folder / _MARKER, "run", VERSION, {"data": trained_on, **inputs})
+    write_versioned(folder / MARKER, "run", VERSION, asdict(marker))
 
 
-def create_run(
-    folder: Path,
-    config: Config,
-    vocabulary: Vocabulary,
-    widths: Mapping[str, int],
-    scale: float,
-    data: Dataset,
-) -> "Run":
+def create_run(folder: Path, config: Config, vocabulary: Vocabulary, marker: Marker) -> "Run":
     write_json(folder / _VOCABULARY, {"words": vocabulary.words})
-    _write_settings(folder, config, {"widths": dict(widths), "scale": scale}, data)
+    _write_settings(folder, config, marker)
     return Run(folder)
+
+
+@cache
+def _shapes(model: Captioner) -> Any:
+    return jax.eval_shape(lambda: model.initial_params(jax.random.key(0)))
 
 
 class Run:
     def __init__(self, path: PathLike) -> None:
         devices.configure()
         self.path = Path(path)
-        marker = read_versioned(self.path / _MARKER, "run", VERSION)
-        self.fingerprint: str = marker["data"]["fingerprint"]
-        self.widths: dict[str, int] = marker["widths"]
-        self.scale: float = marker["scale"]
-        self._data_path = Path(marker["data"]["path"])
+        content = open_folder(self.path / MARKER, "run", VERSION)
+        self.marker = marker = validate(Marker, content, self.path / MARKER)
+        self.fingerprint, self.widths = marker.data.fingerprint, marker.widths
         self.config = from_keys(dotted(read_yaml(self.path / _CONFIG)), self.path / _CONFIG)
+        if self.config.data.target is None or declared_inputs(self.config) != self.widths.keys():
+            raise self._inconsistent()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.source = Run(self.path / SOURCE) if self.config.source_model else None
 
+    def _inconsistent(self) -> MmcapError:
+        return MmcapError(
+            f"the files of {self.path} do not belong together. Put back the {_CONFIG}, "
+            f"{_VOCABULARY} and {MARKER} that it was trained with."
+        )
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        words = read_json(self.path / _VOCABULARY)["words"]
+        path = self.path / _VOCABULARY
+        words = validate(_Words, read_json(path), path).words
         return Vocabulary(words, drop_unknown=self.config.data.rare_words == "drop")
 
     @cached_property
     def model(self) -> Captioner:
         return build_model(self.config, len(self.vocabulary), self.widths)
 
+    @property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(_shapes(self.model)))
+
     def dataset(self, path: PathLike | None = None) -> Dataset:
         """The data set at `path`, or else the one that the run was trained on."""
         if path is not None:
             return Dataset(path)
-        if (
-            self._data_path.is_dir()
-            and (data := Dataset(self._data_path)).fingerprint == self.fingerprint
-        ):
+        own = Path(self.marker.data.path)
+        if own.is_dir() and (data := Dataset(own)).fingerprint == self.fingerprint:
             return data
         raise MmcapError(
-            f"{self._data_path}, where {self.path} was trained, has moved or changed. Pass --data."
+            f"{own}, where {self.path} was trained, has moved or changed. Pass --data."
         )
+
+    def captioned(self, data: Dataset, split: str) -> Split:
+        """The split's images that have captions in the languages that the run reads and writes."""
+        return data.split(split).having(*self.config.languages)
 
     def update(self, config: Config, data: Dataset) -> None:
         """Record settings that changed on resuming."""
-        if (config, data.path) != (self.config, self._data_path):
-            _write_settings(self.path, config, {"widths": self.widths, "scale": self.scale}, data)
-            self.config, self._data_path = config, data.path
+        marker = replace(self.marker, data=replace(self.marker.data, path=str(data.path)))
+        if (config, marker) != (self.config, self.marker):
+            _write_settings(self.path, config, marker)
+            self.config, self.marker = config, marker
+
+    def check_params(self, params: Params) -> None:
+        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, _shapes(self.model)):
+            raise self._inconsistent()
 
     def best(self) -> "Trained":
         """The model at its best epoch so far."""
-        if not (history := self.checkpoints.history()):
+        if (params := self.checkpoints.best_params()) is None:
             raise MmcapError(f"{self.path} has no checkpoint yet. Train it for an epoch first.")
-        return Trained(
-            self, devices.replicate(self.checkpoints.params(best_epoch(history)["step"]))
-        )
+        self.check_params(params)
+        return Trained(self, devices.replicate(params))
 
     def write_metrics(self, history: History) -> None:
         """Bring metrics.jsonl level with the history, whose true copy is in the checkpoint."""
@@ -106,7 +150,9 @@ class Run:
 
     def copy_to(self, folder: Path) -> None:
         shutil.copytree(
-            self.path, folder, ignore=shutil.ignore_patterns(".*", "cache", "tensorboard")
+            self.path,
+            folder,
+            ignore=shutil.ignore_patterns(".*", "cache", "tensorboard", "damaged-*"),
         )
 
     @contextmanager

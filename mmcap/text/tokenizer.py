@@ -70,6 +70,7 @@ _DROPPED = regex.compile(
 )
 _CONTRACTION = regex.compile(f"{_CLITIC}|{_NEGATION}")
 _ENTITY = regex.compile(r"&(?:amp|apos|quot|lt|gt|nbsp);")
+_REACH = 256  # how far a rule looks ahead. Without a bound, time would grow with length squared.
 
 
 @lru_cache(maxsize=1 << 17)
@@ -77,7 +78,7 @@ def _split(chunk: str) -> tuple[str, ...]:
     """Tokenise text that has no white space."""
     tokens, start = [], 0
     while start < len(chunk):
-        matches = (match for rule in _RULES if (match := rule.match(chunk, start)))
+        matches = (match for rule in _RULES if (match := rule.match(chunk, start, start + _REACH)))
         longest = max(matches, key=lambda match: match.end())
         token = longest.group(longest.lastindex or 0)
         start += len(token)

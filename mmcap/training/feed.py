@@ -7,8 +7,8 @@ import numpy as np
 
 from mmcap import devices
 from mmcap.config import Config
-from mmcap.console import note
-from mmcap.data.batches import Batch, Examples, build_batch, fill
+from mmcap.console import note, warn
+from mmcap.data.batches import Batch, Columns, Examples, build_batch, fill
 from mmcap.data.plan import Plan, Shape, fastest_steps
 from mmcap.data.store import Split
 from mmcap.data.stream import open_stream
@@ -25,11 +25,22 @@ def _buckets(config: Config, sizes: np.ndarray) -> list[Shape]:
     return [(items, steps) for steps in fastest_steps(lengths, config.train.batch_size)]
 
 
+def _warn_of_unranked_objects(columns: Columns, config: Config) -> None:
+    if columns.objects is not None and "object_scores" not in columns.arrays:
+        most = np.diff(columns.arrays["object_offsets"]).max()
+        if most > config.data.max_objects:
+            warn(
+                f"images have up to {most:,} objects and no scores, so the model reads the first "
+                f"{config.data.max_objects}, which need not be the best. Raise data.max_objects."
+            )
+
+
 class Feed:
     def __init__(self, run: Run, split: Split) -> None:
         self._config = config = run.config
         self._examples = Examples.encode(split.captions(config.language), run.vocabulary)
         self._columns = columns_for(run, split, cached=True)
+        _warn_of_unranked_objects(self._columns, config)
         items = self._columns.items
         sizes = np.stack([items[self._examples.images], self._examples.tokens.lengths], axis=1)
         buckets = _buckets(config, sizes)
@@ -48,7 +59,8 @@ class Feed:
     def __len__(self) -> int:
         return len(self._plan)
 
-    def epoch(self, epoch: int) -> Iterator[Batch]:
+    def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
+        """The epoch's batches, from number `first` on."""
         config, examples = self._config, self._examples
         rows, shapes = self._plan.epoch(config.seed, epoch)
         sentences = examples.ranks
@@ -62,4 +74,4 @@ class Feed:
             chosen, (items, steps) = fill(rows[step], size), shapes[step]
             return build_batch(self._columns, examples, chosen, items, steps, sentences[chosen])
 
-        return self._stream(build, len(self))
+        return self._stream(lambda step: build(first + step), len(self) - first)

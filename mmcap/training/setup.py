@@ -1,21 +1,20 @@
 """Fitting a config to a data set, and making or reopening its run folder."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
 from mmcap.config import Config, flatten
 from mmcap.config_files import load_config
-from mmcap.data.features import Selection
-from mmcap.data.store import Dataset, Split
+from mmcap.console import warn
+from mmcap.data.profile import feature_scale, profile
+from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError, some, unknown
-from mmcap.evaluation.inputs import columns_for, feature_widths
+from mmcap.evaluation.guards import feature_widths
+from mmcap.evaluation.inputs import columns_for
 from mmcap.files import staged
 from mmcap.models import declared_inputs
-from mmcap.runs.run import SOURCE, Run, create_run
+from mmcap.runs.run import SOURCE, Marker, Run, TrainedOn, create_run
 from mmcap.text.vocabulary import Vocabulary
 from mmcap.training.schedule import is_finished
 
@@ -66,33 +65,29 @@ def source_config(config: Config, overrides: dict[str, Any], data: Dataset) -> C
     return resolve(source, data)
 
 
-def _feature_scale(split: Split) -> float:
-    """The root mean square of the split's image vectors, or else of its objects."""
-    if "image" in split.arrays:
-        features = Selection(split.arrays["image"], split.rows)
-    else:
-        first, stop = split.arrays["object_offsets"][[split.rows[0], split.rows[-1] + 1]]
-        features = Selection(split.arrays["object_features"], np.arange(first, stop))
-    squares = sum(np.square(chunk, dtype=np.float64).sum() for chunk in features.chunks())
-    return math.sqrt(squares / math.prod(features.shape)) if squares else 1.0
-
-
 def _create(folder: Path, config: Config, data: Dataset, source: Run | None) -> Run:
     widths = feature_widths(declared_inputs(config), data.arrays)
     if source is not None:
         widths["source_vector"] = source.config.model.hidden
-    data.split("val").captions(config.language)
-    split = data.split("train")
+    held_out, split = (data.split(name).having(*config.languages) for name in ("val", "train"))
+    held_out.captions(config.language)
     captions = (text for texts in split.captions(config.language) for text in texts)
     vocabulary = Vocabulary.build(captions, config.data.min_count, config.data.rare_words == "drop")
     if not vocabulary.words:
         raise MmcapError(
             f"no training word occurs {config.data.min_count} times. Lower data.min_count."
         )
-    scale = _feature_scale(split) if config.data.normalize and "image" in widths else 1.0
-    run = create_run(folder, config, vocabulary, widths, scale, data)
+    marker = Marker(
+        TrainedOn(str(data.path), data.fingerprint, data.summary, data.origin.extractor),
+        widths,
+        feature_scale(split) if config.data.normalize and "image" in widths else 1.0,
+        {name: profile(split, name) for name in ("image", "objects") if name in widths},
+    )
+    if any(known.size == 0 for known in marker.profiles.values()):
+        warn(f"the features of {data.path} are all zero, so every image will get one caption")
+    run = create_run(folder, config, vocabulary, marker)
     if source is None:
-        columns_for(run, data.split("val"))  # refuses options that these features cannot serve
+        columns_for(run, held_out)  # refuses options that these features cannot serve
     return run
 
 
@@ -128,6 +123,24 @@ class Stored(Protocol):
     def config(self) -> Config: ...
     @property
     def fingerprint(self) -> str: ...
+
+
+def check_data(run: Run, data: Dataset) -> None:
+    """Refuse to go on with other data, naming the difference."""
+    old, new = run.marker.data.summary, data.summary
+    if run.fingerprint == data.fingerprint or not old:
+        return
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    differences = (
+        f"the {key}"
+        if key.startswith("content")
+        else f"{key} ({old.get(key, 'none')}, now {new.get(key, 'none')})"
+        for key in changed
+    )
+    raise MmcapError(
+        f"{run.path} comes from another data set, {run.marker.data.path}. This one differs in "
+        f"{some(differences)}. Pass the data that it began with, or choose another --out."
+    )
 
 
 def check_same(stored: Stored, config: Config, fingerprint: str) -> None:

@@ -49,11 +49,11 @@ def _initialiser(model: Captioner) -> Callable[[np.uint32], Params]:
 
 def initial_state(model: Captioner, config: TrainConfig, seed: int) -> TrainState:
     params = _initialiser(model)(np.uint32(seed))
-    return start_epoch(params, jax.jit(make_optimizer(config).init)(params), 0)
+    return placed(params, jax.jit(make_optimizer(config).init)(params), 0)
 
 
-def start_epoch(params: Params, optimizer: optax.OptState, step: int) -> TrainState:
-    return TrainState(*devices.replicate((params, optimizer, np.int32(step), np.float32(0))))
+def placed(params: Params, optimizer: optax.OptState, step: int, loss: float = 0.0) -> TrainState:
+    return TrainState(*devices.replicate((params, optimizer, np.int32(step), np.float32(loss))))
 
 
 @cache

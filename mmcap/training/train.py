@@ -28,6 +28,7 @@ def _finish_source(inside: Run, asked: Config | Run | None, data: Dataset) -> No
 def train_run(config: Config, data: Dataset, out: Path, source: Config | Run | None) -> Run:
     """Train a resolved config. A source model that is only a config is trained first."""
     run = setup.create(out, config, data, source) if is_vacant(out) else Run(out)
+    setup.check_data(run, data)
     setup.check_same(run, config, data.fingerprint)
     with run.locked():
         if run.source is not None:

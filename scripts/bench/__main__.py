@@ -21,6 +21,7 @@ from bench import peer, workload
 from mmcap.config_files import load_config
 from mmcap.console import note
 from mmcap.data.store import Dataset
+from mmcap.runs.checkpoints import Progress
 from mmcap.runs.run import Run
 from mmcap.training import setup
 from mmcap.training.epoch import train_epoch
@@ -37,9 +38,9 @@ def our_epoch(run: Run, data: Dataset) -> Epoch:
 
     def epoch() -> tuple[int, float]:
         nonlocal state
-        state, line = train_epoch(run, feed, state, history)
-        history.append(line)
-        return line["train_tokens"], line["train_loss"]
+        state, done = train_epoch(run, feed, state, Progress(history))
+        history.append({"train_loss": done.loss / done.tokens})
+        return done.tokens, done.loss / done.tokens
 
     return epoch
 

@@ -3,10 +3,25 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from mmcap.data.readers import flickr, multi30k
-from mmcap.data.records import ReadOptions, Record
+from mmcap.data.readers import (
+    coco,
+    flickr,
+    groundedtranslation,
+    iapr,
+    karpathy,
+    multi30k,
+    table,
+    tfds,
+)
+from mmcap.data.records import Corpus, ReadOptions
 
-READERS: dict[str, Callable[[Path, ReadOptions], list[Record]]] = {
+READERS: dict[str, Callable[[Path, ReadOptions], Corpus]] = {
     "flickr": flickr.read,
     "multi30k": multi30k.read,
+    "coco": coco.read,
+    "karpathy": karpathy.read,
+    "iapr": iapr.read,
+    "groundedtranslation": groundedtranslation.read,
+    "table": table.read,
+    "tfds": tfds.read,
 }

@@ -1,34 +1,26 @@
-"""Flickr8k's layout: `name.jpg#n<TAB>caption` lines, beside a list of images for each split."""
+"""Flickr8k and Flickr30k: `name.jpg#n<TAB>caption` lines or Kaggle's CSV, and any split lists."""
 
 import re
 from pathlib import Path
 
 from mmcap.console import note
-from mmcap.data.records import ReadOptions, Record
-from mmcap.errors import MmcapError, some
-from mmcap.files import read_lines, read_names
+from mmcap.data.readers import table
+from mmcap.data.readers.finding import one_file
+from mmcap.data.records import Corpus, ReadOptions, Record, split_name
+from mmcap.data.splits import listed_splits
+from mmcap.errors import MmcapError
+from mmcap.files import listing, read_lines, read_names
 
+_FILES = r"(?!.*\.lemma\.).*token(\.txt)?|captions\.txt|results\.csv"
 _LINE = re.compile(r'"?(?P<image>[^\t]+?)#\d+"?(?:[\s,;|]+(?P<caption>.*))?', re.DOTALL)
+_NUMBERED = re.compile(r"[^\t,;|#]+#\d")
 _QUOTED = re.compile(r'"((?:[^"]|"")+)"')  # as a spreadsheet saves a cell
 _SPLIT_LIST = re.compile(r"(?:.*[._-])?(?P<split>[a-z0-9]+?)_?images\.txt", re.IGNORECASE)
 
 
-def _find_captions(path: Path) -> Path:
-    if path.is_file():
-        return path
-    names = [file for file in sorted(path.iterdir()) if file.name.lower().endswith("token.txt")]
-    found = [file for file in names if not re.search(r"^\.|\.lemma\.", file.name)]
-    if len(found) != 1:
-        raise MmcapError(
-            f"{path} should hold one caption file such as Flickr8k.token.txt, and holds "
-            f"{some(file.name for file in found) or 'none'}. Name the file itself."
-        )
-    return found[0]
-
-
-def _read_captions(path: Path) -> dict[str, list[str]]:
+def _read_tokens(path: Path, lines: list[str], lang: str) -> list[Record]:
     captions: dict[str, list[str]] = {}
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(lines, 1):
         if match := _LINE.fullmatch(line):
             if not match["caption"]:
                 raise MmcapError(f"{path}, line {number}: the caption is empty. Remove the line.")
@@ -44,37 +36,25 @@ def _read_captions(path: Path) -> dict[str, list[str]]:
             note(f"{path.name}, line {number}: skipped the heading {line[:60]!r}")
     if captions and all("\t" in text for texts in captions.values() for text in texts):
         raise MmcapError(f"{path} has a third column. Keep only the image and the caption.")
-    return captions
+    return [Record(image, None, {lang: texts}) for image, texts in captions.items()]
 
 
 def _find_splits(folder: Path) -> dict[str, Path]:
     splits: dict[str, Path] = {}
-    for file in sorted(folder.iterdir()):
-        if not file.name.startswith(".") and (match := _SPLIT_LIST.fullmatch(file.name)):
-            split = {"dev": "val"}.get(match["split"].lower(), match["split"].lower())
+    for file in listing(folder):
+        if match := _SPLIT_LIST.fullmatch(file.name):
+            split = split_name(match["split"])
             if splits.setdefault(split, file) != file:
                 raise MmcapError(f"{splits[split]} and {file} both list {split}. Keep one.")
-    if not splits:
-        raise MmcapError(
-            f"{folder} has no split lists. Put Flickr_8k.trainImages.txt, "
-            "Flickr_8k.devImages.txt and Flickr_8k.testImages.txt beside the captions."
-        )
     return splits
 
 
-def read(path: Path, options: ReadOptions) -> list[Record]:
-    file = _find_captions(path)
-    captions = _read_captions(file)
-    records = []
-    for split, listing in _find_splits(file.parent).items():
-        if not (images := read_names(listing)):
-            raise MmcapError(f"{listing} is empty. List that split's images, or remove the file.")
-        if missing := [image for image in images if image not in captions]:
-            raise MmcapError(
-                f"{listing} lists images that have no caption in {file.name}: {some(missing)}. "
-                "Add their captions, or take them off the list."
-            )
-        records += [Record(name, split, {options.lang or "en": captions[name]}) for name in images]
-    if unlisted := len(captions.keys() - {record.id for record in records}):
-        note(f"left out {unlisted:,} captioned images that are in no split list")
-    return records
+def read(path: Path, options: ReadOptions) -> Corpus:
+    file = one_file(path, _FILES, "Flickr8k.token.txt or captions.txt")
+    lines = read_lines(file)
+    if any(map(_NUMBERED.match, lines[:100])):
+        corpus = Corpus(_read_tokens(file, lines, options.language), disorder=None)
+    else:
+        corpus = table.read(file, options)
+    lists = {split: (path, read_names(path)) for split, path in _find_splits(file.parent).items()}
+    return Corpus(listed_splits(corpus.records, lists)) if lists else corpus

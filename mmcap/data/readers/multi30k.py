@@ -4,14 +4,13 @@ import re
 from pathlib import Path
 
 from mmcap.console import note
-from mmcap.data.records import ReadOptions, Record
+from mmcap.data.records import Corpus, ReadOptions, Record, split_name
 from mmcap.errors import MmcapError, unknown
 from mmcap.files import read_aligned, read_names
 
 _CAPTIONS = re.compile(
     r"(?P<split>[^.]+)(?:\.(?P<number>\d+))?\.(?P<lang>[a-z]{2,3})(?:\.gz)?", re.IGNORECASE
 )
-_SPLIT_NAMES = {"test_2016_flickr": "test", "test_2016": "test"}
 
 
 def _find_task(path: Path, task: int | None) -> Path:
@@ -51,7 +50,7 @@ def _find_images(folder: Path, split: str) -> Path:
     )
 
 
-def read(path: Path, options: ReadOptions) -> list[Record]:
+def read(path: Path, options: ReadOptions) -> Corpus:
     """Read every language that is there. `options.lang` only has to be among them."""
     task = _find_task(path, options.task)
     splits = _find_captions(task / "raw")
@@ -68,6 +67,6 @@ def read(path: Path, options: ReadOptions) -> list[Record]:
                 if not line:
                     raise MmcapError(f"{file}, line {row + 1}: {images[row]} has an empty caption.")
                 captions[row].setdefault(lang, []).append(line)
-        name = _SPLIT_NAMES.get(split, split)
+        name = split_name(split)
         records += [Record(image, name, text) for image, text in zip(images, captions, strict=True)]
-    return records
+    return Corpus(records)

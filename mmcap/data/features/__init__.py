@@ -1,0 +1,1 @@
+"""Feature files: opening them, finding each image in them, and streaming it into the store."""

@@ -1,0 +1,43 @@
+"""Which columns of a user's table hold the image, the caption, the language and the split."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# For each role, its headings from the clearest to the vaguest.
+_HEADINGS = {
+    "image": "image imageid imagename imagefile imagepath filename file filepath img imgid photo "
+    "picture path id",
+    "caption": "caption comment description sentence text",
+    "language": "language lang",
+    "split": "split subset set",
+}
+
+
+def simplified(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading).lower()
+
+
+@dataclass(frozen=True)
+class Columns:
+    image: int
+    captions: list[int]  # several, if they are headed caption1, caption2 and so on
+    language: int | None = None
+    split: int | None = None
+
+
+def _places(headings: Sequence[str], role: str) -> list[int]:
+    for name in _HEADINGS[role].split():
+        pattern = name + (r"(s|\d*)" if role == "caption" else "s?")
+        if places := [n for n, heading in enumerate(headings) if re.fullmatch(pattern, heading)]:
+            return places
+    return []
+
+
+def find_columns(headings: Sequence[str]) -> Columns | None:
+    """The columns of a heading row, or None if it names no single column of images."""
+    names = list(map(simplified, headings))
+    if len(images := _places(names, "image")) != 1:
+        return None
+    language, split = (next(iter(_places(names, role)), None) for role in ("language", "split"))
+    return Columns(images[0], _places(names, "caption"), language, split)

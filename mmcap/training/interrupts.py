@@ -1,0 +1,24 @@
+"""Holding back SIGTERM and Ctrl-C until training has saved its state."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[Callable[[], bool]]:
+    """Yield a test for whether to stop. On leaving, the signal goes to its usual handler."""
+    received: list[int] = []
+    usual = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                usual[number] = signal.signal(number, lambda caught, _: received.append(caught))
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+    if received:
+        signal.raise_signal(received[0])
