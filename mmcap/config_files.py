@@ -63,7 +63,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 def from_keys(keys: Mapping[str, Any], origin: object) -> Config:
     """Build a config from dotted keys."""
     kinds = {model().kind: model() for model in get_args(ModelConfig)}
-    kind = str(keys.get("model.kind", Config().model.kind))
+    kind = str(keys.get("model.kind", Config().model.kind)).lower()
     if kind not in kinds:
         raise unknown("model.kind", kind, kinds)
     valid = flatten(Config(model=kinds[kind]))
@@ -72,7 +72,10 @@ def from_keys(keys: Mapping[str, Any], origin: object) -> Config:
         if key not in valid:
             raise MmcapError(f"{origin}: {unknown('key', key, valid)}")
         section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = value
+        if section:  # where any text is a keyword or a language code
+            tree.setdefault(section, {})[name] = value.lower() if type(value) is str else value
+        else:
+            tree[name] = value
     return validate(Config, tree, origin)
 
 

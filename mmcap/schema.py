@@ -1,6 +1,7 @@
 """Checking parsed JSON or YAML against a type."""
 
 import reprlib
+from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
@@ -9,11 +10,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 from mmcap.errors import MmcapError
 
 T = TypeVar("T")
-Many = Annotated[
-    list[T], Field(fail_fast=True)
-]  # a long list, of which only the first fault is wanted
+# A long list, of which only the first fault is wanted.
+Many = Annotated[list[T], Field(fail_fast=True)]
 
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def validate(schema: type[T], content: Any, origin: object) -> T:

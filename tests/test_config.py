@@ -67,6 +67,11 @@ def test_a_bad_override_is_named(override, message):
         load_config("elliott/mlm", [override])
 
 
+def test_keywords_may_be_typed_in_any_case():
+    typed = ["model.kind=MAT", "train.optimizer=Adam", "data.target=DE"]
+    assert load_config("mat/mat", typed) == load_config("mat/mat", map(str.lower, typed))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     text = "# Größe\r\nbase: mat/mat\r\n\r\nmodel:\r\n  hidden: 8\r\ntrain:\r\n"

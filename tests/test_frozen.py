@@ -34,6 +34,16 @@ def test_a_version_1_run_decodes_and_resumes(name, tmp_path):
     assert metrics_of(run)[1]["train_loss"] == pytest.approx(expected["next_loss"], rel=1e-4)
 
 
+def test_a_version_1_run_that_was_interrupted_in_an_epoch_goes_on(tmp_path, capsys):
+    folder = shutil.copytree(FROZEN / "interrupted", tmp_path / "copy")
+    run, data = folder / "run", folder / "data"
+    assert mmcap.inspect(run, data=data)["run"]["extractor"] == "scenes"
+    mmcap.train(run / "config.yaml", data, run)
+    assert "after step 2 of epoch 2" in capsys.readouterr().err
+    unbroken = json.loads((folder / "expected.json").read_text())
+    assert [line["train_loss"] for line in metrics_of(run)] == pytest.approx(unbroken, rel=1e-4)
+
+
 def test_version_1_study_results_give_their_table(tmp_path):
     shutil.copytree(FROZEN / "study/scores", tmp_path / "scores")
     rows = mmcap.ablate(FROZEN / "study.yaml", FROZEN / "data", tmp_path)

@@ -61,12 +61,18 @@ def test_an_unquoted_comma_in_the_last_column_is_kept_and_reported(tmp_path, cap
 
 def test_labels_are_normalised_and_json_numbers_stay_numbers(tmp_path):
     lines = [
-        {"image_id": 7, "caption": "a dog", "lang": "English", "split": "Validation "},
+        {"image_id": 7, "caption": "a dog", "lang": "English", "split": "Validation. "},
         {"image_id": 7, "caption": "ein Hund", "lang": "DE"},
     ]
     (record,) = records(write(tmp_path / "t.jsonl", list(map(json.dumps, lines))))
     assert (record.id, record.split) == (7, "val")
     assert record.captions == {"en": ["a dog"], "de": ["ein Hund"]}
+
+
+@pytest.mark.parametrize("name", ["t.json", "t.jsonl"])
+def test_a_json_list_reads_like_json_lines(tmp_path, name):
+    rows = [{"image": image, "caption": own} for image, own in EXPECTED.items()]
+    assert {r.id: r.captions["en"] for r in records(write(tmp_path / name, rows))} == EXPECTED
 
 
 @pytest.mark.parametrize(

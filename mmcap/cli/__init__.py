@@ -1,6 +1,7 @@
 """The `mmcap` program. Commands parse, call the public function of the same name, and print."""
 
 import sys
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -41,6 +42,8 @@ def _program(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a letter
     try:
         app(prog_name="mmcap")
     except (MmcapError, OSError) as error:

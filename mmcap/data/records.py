@@ -1,5 +1,6 @@
 """What every reader yields."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,12 +22,16 @@ _LANGUAGES = {
 }
 
 
+def _keyword(typed: str) -> str:
+    return unicodedata.normalize("NFKC", typed).strip(" \t.").lower()
+
+
 def split_name(name: str) -> str:
-    return _SPLITS.get(name.lower(), name.lower())
+    return _SPLITS.get(_keyword(name), _keyword(name))
 
 
 def language_code(name: str) -> str:
-    return _LANGUAGES.get(name.lower(), name.lower())
+    return _LANGUAGES.get(_keyword(name), _keyword(name))
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ def read_entries(path: Path) -> list[Entry]:
         )
     for number, entry in enumerate(entries, 1):
         fields = entry if isinstance(entry, dict) else {}
+        if type(image := fields.get("image_id")) is float and image.is_integer():
+            fields["image_id"] = int(image)  # as pandas writes a column of numbers
         if type(fields.get("image_id")) not in (str, int) or type(fields.get("caption")) is not str:
             raise MmcapError(
                 f"{path}, entry {number}: expected an image_id (a string or integer) and a "

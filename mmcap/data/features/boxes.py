@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, FiniteFloat, StrictInt, StrictStr
+from pydantic import Field, FiniteFloat
 
 from mmcap.data import tfds
 from mmcap.data.containers import open_npy
 from mmcap.data.features.names import rows_by_image
 from mmcap.data.features.source import Item
 from mmcap.data.readers.coco import Image
-from mmcap.data.records import Record
+from mmcap.data.records import ImageId, Record
 from mmcap.errors import MmcapError, some
 from mmcap.files import listing, read_json
 from mmcap.schema import Many, validate
@@ -33,7 +33,7 @@ class Boxes:
 
 @dataclass(frozen=True)
 class _Object:
-    image_id: StrictInt | StrictStr
+    image_id: ImageId
     bbox: tuple[FiniteFloat, FiniteFloat, _Side, _Side]  # x, y, width, height in pixels
     category_id: Annotated[int, Field(ge=0, lt=2**31)] = 0
     score: FiniteFloat | None = None
@@ -84,7 +84,7 @@ def _from_json(path: Path, records: Sequence[Record], size: Size | None) -> Boxe
             "boxes": _scaled(corners, own_size or size or record.size, record, path),
             "labels": np.array([found.category_id for found in own], np.int32),
         }
-        return item | ({"scores": np.float32([found.score for found in own])} if scored else {})
+        return item | ({"scores": np.array([found.score for found in own], "f4")} if scored else {})
 
     return Boxes(path, of_record, ground_truth=not scored)
 

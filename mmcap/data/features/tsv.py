@@ -40,7 +40,7 @@ def _parse(line: bytes) -> Item:
     boxes, features = (_floats(field, count) for field in fields[4:])
     if boxes.shape[1] != 4 or not features.size:
         raise ValueError(f"its boxes and features are not those of {count} objects")
-    return {"features": features, "boxes": boxes / np.float32([width, height] * 2)}
+    return {"features": features, "boxes": boxes / np.array([width, height] * 2, "f4")}
 
 
 def _index(path: Path, file: IO[bytes]) -> Iterator[_Place]:

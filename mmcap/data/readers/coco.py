@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydantic import PositiveInt, StrictInt, StrictStr
+from pydantic import PositiveInt
 
 from mmcap.data.readers.finding import named
-from mmcap.data.records import Corpus, ReadOptions, Record, split_name
+from mmcap.data.records import Corpus, ImageId, ReadOptions, Record, split_name
 from mmcap.errors import MmcapError, some
 from mmcap.files import read_json
 from mmcap.schema import Many, validate
@@ -17,7 +17,7 @@ _FILE = r"(captions|image_info)_(?P<split>[a-z-]+)(?P<year>\d*)[^.]*\.json(\.gz)
 
 @dataclass(frozen=True)
 class Image:
-    id: StrictInt | StrictStr
+    id: ImageId
     file_name: str | None = None
     width: PositiveInt | None = None
     height: PositiveInt | None = None
@@ -29,7 +29,7 @@ class Image:
 
 @dataclass(frozen=True)
 class _Annotation:
-    image_id: StrictInt | StrictStr
+    image_id: ImageId
     caption: str
 
 

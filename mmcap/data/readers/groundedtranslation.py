@@ -66,7 +66,7 @@ def _check_aligned(first: Corpus, other: Corpus) -> None:
     with open_hdf5(first.features) as ours, open_hdf5(other.features) as theirs:
         for image in (f"{record.id}/img_feats" for record in first.records + other.records):
             pair = [read_whole(file[image], image) for file in (ours, theirs) if image in file]
-            if len(pair) < 2 or not np.allclose(*pair, atol=1e-4):
+            if len(pair) < 2 or not np.allclose(pair[0], pair[1], atol=1e-4):
                 raise MmcapError(
                     f"{first.features} and {other.features} differ in {image}, so they do not "
                     "hold the same images in the same order. Make both from the same image lists."

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import StrictInt
-
 from mmcap.data.readers.finding import named, one_file
 from mmcap.data.records import Corpus, ReadOptions, Record, split_name
 from mmcap.errors import MmcapError, some
@@ -23,8 +21,8 @@ class _Image:
     filename: str
     sentences: Many[_Sentence] = field(default_factory=list)
     split: str | None = None
-    imgid: StrictInt | None = None
-    cocoid: StrictInt | None = None
+    imgid: int | None = None
+    cocoid: int | None = None
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class _File:
 
 
 def _record(image: _Image, options: ReadOptions) -> Record:
-    split = split_name(image.split.strip()) if image.split else None
+    split = split_name(image.split) if image.split else None
     tokenised = options.tokens and split in ("train", "restval")  # references stay raw
     texts = [
         (" ".join(s.tokens) or s.raw) if tokenised else (s.raw or " ".join(s.tokens))

@@ -20,7 +20,7 @@ from mmcap.data.records import (
     split_name,
 )
 from mmcap.errors import MmcapError, some
-from mmcap.files import parse_json, read_json, read_raw_lines, suffix_of
+from mmcap.files import parse_json, read_raw_lines, read_text, suffix_of
 
 _MOST_TITLE_LINES = 50
 _FILE_NAME = re.compile(rf".*{IMAGE_EXTENSION}")
@@ -51,9 +51,7 @@ def _row(where: str, cells: Sequence[Any], columns: Columns) -> _Row:
         raise MmcapError(f"{where}: the image is {image!r:.60}. Give its name or its number.")
     if wrong := [value for value in (*captions, *labels) if not isinstance(value, str)]:
         raise MmcapError(f"{where}: {wrong[0]!r:.60} is no text. Put it in quotation marks.")
-    return _Row(
-        where, image, captions, language_code(labels[0].strip()), split_name(labels[1].strip())
-    )
+    return _Row(where, image, captions, language_code(labels[0]), split_name(labels[1]))
 
 
 def _note_unread(path: Path, headings: Sequence[str], found: Columns) -> None:
@@ -112,10 +110,10 @@ def _mend(where: str, line: str, cells: list[str], layout: _Layout) -> list[str]
             )
         return [cell.strip() for cell in line.split(layout.delimiter, width - 1)]
     # One row of Kaggle's Flickr30k file lacks the separator after the caption's number.
-    numbered = list(map(simplified, layout.headings[1:])) == ["commentnumber", "comment"]
-    if numbered and cells[1:] and not any(cells[2:]) and re.match(r"\d+\s", cells[1]):
+    numbered = list(map(simplified, layout.headings[1:3])) == ["commentnumber", "comment"]
+    if numbered and cells[1:] and not any(cells[2:3]) and re.match(r"\d+\s", cells[1]):
         note(f"{where}: took the caption from the cell of its number")
-        return [cells[0], *cells[1].split(maxsplit=1)]
+        cells = [cells[0], *cells[1].split(maxsplit=1), *cells[3:]]
     if len(cells) <= last:
         raise MmcapError(
             f"{where}: expected {some(layout.headings, 10)}, separated by {layout.delimiter!r}, "
@@ -144,12 +142,12 @@ def _delimited_rows(path: Path, lines: Sequence[str]) -> Iterator[_Row]:
 
 
 def _rows(path: Path) -> Iterator[_Row]:
-    if suffix_of(path) == ".json" and isinstance(content := read_json(path), list):
-        return _json_rows(
-            path, ((f"{path}, entry {n}", entry) for n, entry in enumerate(content, 1))
-        )
+    is_json = suffix_of(path) in (".json", ".jsonl", ".ndjson")
+    if is_json and (text := read_text(path)).lstrip().startswith("["):
+        entries = enumerate(parse_json(text, path), 1)
+        return _json_rows(path, ((f"{path}, entry {n}", entry) for n, entry in entries))
     lines = read_raw_lines(path)
-    if not next(filter(str.strip, lines), "").lstrip().startswith("{"):
+    if not (is_json or next(filter(str.strip, lines), "").lstrip().startswith("{")):
         return _delimited_rows(path, lines)
     places = ((f"{path}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip())
     return _json_rows(path, ((where, parse_json(line, where)) for where, line in places))
