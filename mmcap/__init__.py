@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mmcap.evaluation.score import score
     from mmcap.experiments.ablate import ablate
     from mmcap.experiments.demo import demo
+    from mmcap.inference.export import export
     from mmcap.inference.generate import generate
     from mmcap.inference.inspect import inspect
     from mmcap.inference.logprob import logprob
@@ -27,6 +28,7 @@ __all__ = [
     "ablate",
     "demo",
     "evaluate",
+    "export",
     "generate",
     "inspect",
     "logprob",
@@ -41,6 +43,7 @@ _HOMES = {
     "ablate": "experiments",
     "demo": "experiments",
     "evaluate": "evaluation",
+    "export": "inference",
     "generate": "inference",
     "inspect": "inference",
     "logprob": "inference",

@@ -62,6 +62,7 @@ class TrainConfig:
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: PositiveFloat = 1e-3
     halve_below: Share | None = None
+    precision: Literal["float32", "bfloat16"] = "float32"
     clip_norm: PositiveFloat | None = None
     l2: NonNegativeFloat = 0.0
     max_epochs: PositiveInt = 100
@@ -85,7 +86,7 @@ class DecodeConfig:
     beam: PositiveInt = 1
     max_length: PositiveInt = 30
     length_penalty: NonNegativeFloat = 0.0
-    batch_size: PositiveInt = 64
+    batch_size: PositiveInt = 512
 
 
 @dataclass(frozen=True, config=STRICT)

@@ -6,6 +6,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+def silence() -> None:
+    _console.quiet = True
+
+
 def note(message: str) -> None:
     _console.print(message)
 

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from platformdirs import user_cache_path
 
+from mmcap import hosts
+
 AXIS = "devices"
 
 # glibc's mallopt parameters
@@ -26,7 +28,7 @@ def _only_cpu() -> bool:
 
 @cache
 def configure() -> None:
-    """Share compiled programs between runs, and keep a CPU step's scratch memory mapped."""
+    """Share compiled programs between runs, keep a CPU step's scratch mapped, join the hosts."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(user_cache_path("mmcap") / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
@@ -38,11 +40,17 @@ def configure() -> None:
         libc.mallopt(_M_ARENA_MAX, 1)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    hosts.connect()
+
+
+def on_cpu() -> bool:
+    """On a CPU, arithmetic is what takes time. On an accelerator, these models wait on launches."""
+    return jax.default_backend() == "cpu"
 
 
 def padded_rows(rows: int) -> int:
-    """The least batch size, from `rows` up, that the devices can share evenly."""
-    return rows + -rows % jax.local_device_count()
+    """The least batch size, from `rows` up, that the devices of all hosts can share evenly."""
+    return rows + -rows % jax.device_count()
 
 
 def _split(batch: Any) -> Any:
@@ -59,7 +67,8 @@ def replicate(tree: Any) -> Any:
 def update_in_parallel(update: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any, Any], Any]:
     """Run `update(state, settings, batch)` with a share of the batch's rows on each device.
 
-    The state is donated. `update` must `total` what it takes from the batch.
+    Each host passes its own share of the rows. The state is donated.
+    `update` must `total` what it takes from the batch.
     """
     mapped = jax.pmap(update, AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0)
     return lambda state, settings, batch: mapped(state, settings, _split(batch))
@@ -67,7 +76,7 @@ def update_in_parallel(update: Callable[[Any, Any, Any], Any]) -> Callable[[Any,
 
 def total(tree: Any) -> Any:
     """Sum over the devices."""
-    return jax.lax.psum(tree, AXIS)
+    return jax.lax.psum(tree, AXIS) if jax.device_count() > 1 else tree  # it would copy
 
 
 def own_key(key: jax.Array) -> jax.Array:
@@ -76,11 +85,11 @@ def own_key(key: jax.Array) -> jax.Array:
 
 
 def map_rows(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Run `function(variables, batch)` over the devices, and join its rows on the host."""
+    """Run `function(variables, batch)` on each host's share of rows, and give every host all."""
     mapped = jax.pmap(function, AXIS, in_axes=(None, 0))
 
     def run(variables: Any, batch: Any) -> Any:
         shares = jax.device_get(mapped(variables, _split(batch)))
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), shares)
+        return hosts.joined(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), shares))
 
     return run

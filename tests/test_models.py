@@ -24,7 +24,7 @@ def stepwise(model, params, batch):
         hidden, state, weights = model.apply(
             variables, memory, state, token[:, None], method="step"
         )
-        logits.append(model.apply(variables, hidden, method="logits"))
+        logits.append(model.apply(variables, hidden, method="logits")[..., : model.vocabulary_size])
         attention.append(weights)
     return jnp.hstack(logits), None if weights is None else jnp.hstack(attention)
 
@@ -110,7 +110,7 @@ def test_a_tuned_kernel_equals_its_plain_definition(tuned, plain, shapes, extra,
     jax.tree.map(lambda a, b: assert_allclose(a, b, **CLOSE), results(tuned), results(plain))
 
 
-@pytest.mark.parametrize("rate", [0.1, 0.5])
+@pytest.mark.parametrize("rate", [0.1, 0.25, 0.5])
 def test_dropout_keeps_the_mean_and_is_off_without_a_key(rate):
     class Layer(nn.Module):
         def __call__(self, x):

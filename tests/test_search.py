@@ -11,14 +11,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from mmcap.config import DecodeConfig
 from mmcap.decoding.decoder import decode
 from mmcap.decoding.search import beam_search, greedy
+from mmcap.decoding.top_k import plain_top_k, top_k
 from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
 MODELS = ["elliott/mlm_to_mlm", "mat/mat"]
 
 
-def search(model, params, batch, n_best=None, **settings):
+def search(model, params, batch, n_best=None, slots=3, **settings):
     inputs = batch | {"tokens": batch["tokens"][:, :1]}
-    run = jax.jit(partial(decode, model, DecodeConfig(**settings), n_best, False))
+    run = jax.jit(partial(decode, model, DecodeConfig(**settings), n_best, False, slots))
     return run(model.for_search(params), inputs)
 
 
@@ -50,10 +51,35 @@ def test_a_wide_beam_equals_exhaustive_search(name, penalty):
         assert_allclose(found["scores"][image], scores[best], rtol=1e-4)
 
 
+@pytest.mark.parametrize("beam", [1, 3])
+def test_advancing_a_few_images_at_a_time_changes_nothing(beam):
+    lengths = jnp.array([2, 9, 0, 4, 1, 3])
+
+    def step(position, tokens, images):
+        word = jnp.where(position < lengths[images][:, None], 4 + position, EOS)
+        return 9 * jax.nn.one_hot(word, 14), position + 1
+
+    start = (step, jnp.zeros((6, 1), int), 6, 5)
+    tokens = greedy(*start, slots=2) if beam == 1 else beam_search(*start, beam, slots=2).tokens
+    for row, length in zip(tokens[:, 0].tolist(), lengths.tolist(), strict=True):
+        if length < 5 or beam == 1:  # a beam prefers any ending to none
+            assert row == [*range(4, 4 + length), EOS, *[PAD] * 5][:5]
+
+
+@pytest.mark.parametrize(("beam", "words", "k"), [(1, 130, 1), (1, 700, 5), (4, 256, 4)])
+def test_top_k_by_blocks_equals_its_definition(beam, words, k):
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(30, beam, words)).astype(np.float32)
+    logits[::2, :, [PAD, BOS, UNK]] = 9
+    logits[::3, 0, :20] += 3  # several of the best in one block
+    arguments = (jnp.asarray(logits), jnp.asarray(random.normal(size=(30, beam))), k)
+    jax.tree.map(assert_array_equal, top_k(*arguments), plain_top_k(*arguments))
+
+
 def by_position(*rows):
     """A step function whose logits depend on the position alone."""
 
-    def step(position, tokens):
+    def step(position, tokens, images):
         return jnp.array(rows, jnp.float32)[jnp.minimum(position, len(rows) - 1)], position + 1
 
     return step, jnp.zeros((1, 1), int), 1

@@ -16,7 +16,7 @@ from mmcap.data.store import Dataset
 from mmcap.runs.checkpoints import Checkpoints, Progress
 from mmcap.runs.run import Run
 from mmcap.training import loop, schedule
-from mmcap.training.step import Settings, make_optimizer, make_step, start_epoch
+from mmcap.training.step import Settings, make_optimizer, make_step, placed
 
 GERMAN = TINY | {"data.target": "de"}
 
@@ -59,7 +59,7 @@ def test_two_devices_make_the_update_that_one_would(name):
 
     grads = jax.jit(jax.grad(loss))(params, batch)
     expected = jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
-    state = start_epoch(params, make_optimizer(config).init(params), 0)
+    state = placed(params, make_optimizer(config).init(params), 0)
     state = make_step(model, config)(state, Settings(np.uint32(0), np.float32(0.1)), batch)
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-6), state.params, expected)
 

@@ -10,6 +10,7 @@ from mmcap.cli import (
     ablate,
     demo,
     evaluate,
+    export,
     generate,
     inspect,
     logprob,
@@ -22,7 +23,10 @@ from mmcap.errors import MmcapError
 from mmcap.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (demo, prepare, inspect, train, generate, evaluate, score, logprob, ablate, to_tfds):
+for module in (
+    *(demo, prepare, inspect, train, generate, evaluate),
+    *(score, logprob, ablate, export, to_tfds),
+):
     app.command(module.__name__.rpartition(".")[2].replace("_", "-"))(module.command)
 
 

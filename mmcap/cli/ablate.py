@@ -14,6 +14,12 @@ def command(
     out: Annotated[Path, Option(help="The study's folder. An existing study is resumed.")],
     overrides: options.Overrides = None,
     seeds: Annotated[str | None, Option(help="Seeds in place of the study's, as in 0,1,2.")] = None,
+    together: Annotated[
+        bool | None,
+        Option(
+            "--together/--in-turn", help="Train seeds in one program. Default: on a GPU or TPU."
+        ),
+    ] = None,
 ) -> None:
     """Train and score a grid of configs and seeds, and write its tables."""
     try:
@@ -22,5 +28,5 @@ def command(
         raise MmcapError(
             f"--seeds takes integers with commas, as in 0,1,2, not {seeds!r}."
         ) from error
-    mmcap.ablate(study, data, out, overrides or (), seeds=chosen)
+    mmcap.ablate(study, data, out, overrides or (), seeds=chosen, together=together)
     print((out / "results.md").read_text(encoding="utf-8"), end="")

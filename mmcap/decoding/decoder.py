@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mmcap.config import DecodeConfig
-from mmcap.decoding.search import beam_search, greedy
+from mmcap.decoding.search import Images, beam_search, greedy
 from mmcap.errors import MmcapError
 from mmcap.models.base import Captioner
 
@@ -35,10 +35,11 @@ def decode(
     config: DecodeConfig,
     n_best: int | None,
     attention: bool,
+    slots: int | None,
     variables: Any,
     inputs: Mapping[str, Any],
 ) -> dict[str, Array | None]:
-    """Caption a batch, whose "tokens" are a column of BOS.
+    """Caption a batch, whose "tokens" are a column of BOS, advancing `slots` images at a time.
 
     Gives "tokens" of shape (batch, hypotheses, length); with `n_best`, their "scores"; and with
     `attention`, the weights behind each token of the best hypothesis.
@@ -46,15 +47,17 @@ def decode(
     encoded: Any = model.apply(variables, inputs, method="encode")
     memory, state = encoded[0], jax.tree.map(lambda x: x[:, None], encoded[1])
 
-    def step(state: Any, tokens: Array) -> tuple[Any, Any]:
-        result: Any = model.apply(variables, memory, state, tokens, method="step")
+    def step(state: Any, tokens: Array, images: Images) -> tuple[Any, Any]:
+        own = jax.tree.map(lambda x: x[images], memory)
+        result: Any = model.apply(variables, own, state, tokens, method="step")
         return model.apply(variables, result[0], method="logits"), result[1]
 
-    search = (step, state, len(inputs["tokens"]), config.max_length)
+    search = (step, state, inputs["tokens"].shape[0], config.max_length)
     if config.beam == 1 and n_best is None:
-        tokens, scores = greedy(*search), None
+        tokens, scores = greedy(*search, slots), None
     else:
-        tokens, scores = beam_search(*search, config.beam, config.length_penalty, n_best or 1)
+        options = (config.beam, config.length_penalty, n_best or 1, slots)
+        tokens, scores = beam_search(*search, *options)
     weights = None
     if attention:
         read = jnp.concatenate([inputs["tokens"], tokens[:, 0, :-1]], axis=1)

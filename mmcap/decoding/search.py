@@ -1,8 +1,8 @@
 """Greedy and beam search over a step function.
 
-A step maps (state, tokens) to (logits, state). Every array has a row for each image and a column
-for each hypothesis. The first step runs apart from the loop, on one hypothesis an image, so the
-state it is given may differ in structure from the state it returns.
+A step maps (state, tokens, images) to (logits, state). Every array has a row for each of those
+images and a column for each hypothesis. The first step runs apart from the loop, on one hypothesis
+an image, so the state it is given may differ in structure from the state it returns.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
+from mmcap.decoding.top_k import top_k
+from mmcap.text.vocabulary import BOS, EOS, PAD
 
-Step = Callable[[Any, Array], tuple[Array, Any]]
+Images = Array | slice  # an index into the batch
+Step = Callable[[Any, Array, Images], tuple[Array, Any]]
+
+_ALL = slice(None)
 
 
 class Hypotheses(NamedTuple):
@@ -25,27 +29,61 @@ class Hypotheses(NamedTuple):
     scores: Array
 
 
-def _without_specials(logits: Float[Array, "batch beam words"]) -> Float[Array, "batch beam words"]:
-    token = lax.broadcasted_iota(jnp.int32, logits.shape, 2)
-    return jnp.where((token == PAD) | (token == BOS) | (token == UNK), -jnp.inf, logits)
+def _until_decided(
+    advance: Callable[[tuple, Images], tuple],
+    undecided: Callable[[tuple], Array],
+    loop: tuple,
+    slots: int | None,
+) -> tuple:
+    """Advance the images until all are decided. `loop` starts with each one's number of steps.
+
+    With `slots`, each turn advances only that many undecided images, those furthest behind. Shapes
+    stay fixed, and yet an image that is done costs no more arithmetic.
+    """
+    loop = advance(loop, _ALL)
+    if slots is None or slots >= len(loop[0]):
+        return lax.while_loop(lambda x: undecided(x).any(), lambda x: advance(x, _ALL), loop)
+
+    # The next rows are picked at the end of a turn. At its start, XLA would fuse the gather into
+    # the step's kernels, and could then not vectorise them.
+    def pick(loop: tuple) -> tuple:
+        images = lax.top_k(jnp.where(undecided(loop), -loop[0], -jnp.inf), slots)[1]
+        return loop, images, jax.tree.map(lambda x: x[images], loop)
+
+    def turn(picked: tuple) -> tuple:
+        loop, images, rows = picked
+        places, rows = jnp.where(undecided(rows), images, len(loop[0])), advance(rows, images)
+        return pick(jax.tree.map(lambda x, new: x.at[places].set(new, mode="drop"), loop, rows))
+
+    return lax.while_loop(lambda picked: undecided(picked[2]).any(), turn, pick(loop))[0]
 
 
-def greedy(step: Step, state: Any, batch: int, max_length: int) -> Int[Array, "batch 1 length"]:
+def _append(tokens: Array, t: Int[Array, " batch"], last: Int[Array, "batch beam"]) -> Array:
+    here = jnp.arange(tokens.shape[2])[None, None] == t[:, None, None]
+    return jnp.where(here, last[..., None], tokens)
+
+
+def greedy(
+    step: Step, state: Any, batch: Any, max_length: int, slots: int | None = None
+) -> Int[Array, "batch 1 length"]:
     """Take the likeliest token at each step, until every image has ended."""
 
-    def advance(loop: tuple) -> tuple:
+    def advance(loop: tuple, images: Images) -> tuple:
         t, tokens, last, ended, state = loop
-        logits, state = step(state, last)
-        last = jnp.where(ended, PAD, _without_specials(logits).argmax(axis=2))
-        return t + 1, tokens.at[:, :, t].set(last), last, ended | (last == EOS), state
+        logits, state = step(state, last, images)
+        last = jnp.where(ended, PAD, top_k(logits, jnp.zeros(last.shape), 1)[2])
+        return t + 1, _append(tokens, t, last), last, ended | (last == EOS), state
 
-    tokens = jnp.full((batch, 1, max_length), PAD)
-    first = advance((0, tokens, jnp.full((batch, 1), BOS), jnp.zeros((batch, 1), bool), state))
-    return lax.while_loop(lambda loop: (loop[0] < max_length) & ~loop[3].all(), advance, first)[1]
+    def undecided(loop: tuple) -> Array:
+        return (loop[0] < max_length) & ~loop[3][:, 0]
+
+    t, tokens = jnp.zeros((batch,), jnp.int32), jnp.full((batch, 1, max_length), PAD)
+    start = (t, tokens, jnp.full((batch, 1), BOS), jnp.zeros((batch, 1), bool), state)
+    return _until_decided(advance, undecided, start, slots)[1]
 
 
 def _take(tree: Any, columns: Int[Array, "batch chosen"]) -> Any:
-    rows = jnp.arange(len(columns))[:, None]
+    rows = jnp.arange(columns.shape[0])[:, None]
     return jax.tree.map(lambda x: x[rows, columns], tree)
 
 
@@ -55,45 +93,28 @@ def _best(pools: list[Hypotheses], count: int) -> Hypotheses:
     return _take(pool, lax.top_k(pool.scores, count)[1])
 
 
-def _extend(
-    scores: Float[Array, "batch beam"], logits: Float[Array, "batch beam words"], width: int
-) -> tuple[Float[Array, "batch width"], Int[Array, "batch width"], Int[Array, "batch width"]]:
-    """The best continuations: their scores, the hypotheses they continue and their tokens.
-
-    The best overall are among each hypothesis's own best, so only those are normalised.
-    """
-    batch, beam, words = logits.shape
-    own = min(width, words)
-    best, tokens = lax.top_k(_without_specials(logits).reshape(batch * beam, words), own)
-    base = scores - jax.nn.logsumexp(logits, axis=2)
-    totals = (best.reshape(batch, beam, own) + base[..., None]).reshape(batch, -1)
-    spare = ((0, 0), (0, max(0, width - beam * own)))
-    totals, chosen = lax.top_k(jnp.pad(totals, spare, constant_values=-jnp.inf), width)
-    tokens = _take(jnp.pad(tokens.reshape(batch, -1), spare), chosen)
-    return totals, jnp.minimum(chosen // own, beam - 1), tokens
-
-
 def beam_search(
     step: Step,
     state: Any,
-    batch: int,
+    batch: Any,
     max_length: int,
     width: int,
     length_penalty: float = 0.0,
     n_best: int = 1,
+    slots: int | None = None,
 ) -> Hypotheses:
     """The `n_best` hypotheses by log-probability / length ** length_penalty, EOS included.
 
-    A hypothesis that ends leaves the beam. The search stops once none in the beam can still enter
-    its image's n best. Unfinished hypotheses fill the places that finished ones leave empty.
+    A hypothesis that ends leaves the beam. An image is decided once none in its beam can still
+    enter its n best. Unfinished hypotheses fill the places that finished ones leave empty.
     """
 
-    def advance(loop: tuple) -> tuple:
+    def advance(loop: tuple, images: Images) -> tuple:
         t, alive, last, finished, state = loop
-        logits, state = step(state, last)
-        scores, parents, last = _extend(alive.scores, logits, width)
-        tokens = _take(alive.tokens, parents).at[:, :, t].set(last)
-        ending = jnp.where(last == EOS, scores / (t + 1.0) ** length_penalty, -jnp.inf)
+        logits, state = step(state, last, images)
+        scores, parents, last = top_k(logits, alive.scores - jax.nn.logsumexp(logits, 2), width)
+        tokens = _append(_take(alive.tokens, parents), t, last)
+        ending = jnp.where(last == EOS, scores / (t[:, None] + 1.0) ** length_penalty, -jnp.inf)
         finished = _best([finished, Hypotheses(tokens, ending)], n_best)
         alive = Hypotheses(tokens, jnp.where(last == EOS, -jnp.inf, scores))
         return t + 1, alive, last, finished, _take(state, parents)
@@ -104,15 +125,15 @@ def beam_search(
 
     def undecided(loop: tuple) -> Array:
         t, alive, _, finished, _ = loop
-        can_win = at_full_length(alive).max(axis=1) > finished.scores[:, -1]
-        return (t < max_length) & can_win.any()
+        return (t < max_length) & (at_full_length(alive).max(axis=1) > finished.scores[:, -1])
 
     def blank(count: int, score: float) -> Hypotheses:
         tokens = jnp.full((batch, count, max_length), PAD)
         return Hypotheses(tokens, jnp.full((batch, count), score, jnp.float32))
 
-    first = advance((0, blank(1, 0.0), jnp.full((batch, 1), BOS), blank(n_best, -jnp.inf), state))
-    _, alive, _, finished, _ = lax.while_loop(undecided, advance, first)
+    t, last = jnp.zeros((batch,), jnp.int32), jnp.full((batch, 1), BOS)
+    start = (t, blank(1, 0.0), last, blank(n_best, -jnp.inf), state)
+    _, alive, _, finished, _ = _until_decided(advance, undecided, start, slots)
     unfinished = _best([Hypotheses(alive.tokens, at_full_length(alive))], n_best)
     found = jnp.isfinite(finished.scores).sum(axis=1, keepdims=True)
     place = jnp.arange(n_best)[None]

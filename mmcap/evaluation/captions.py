@@ -1,5 +1,6 @@
 """Captioning every image of a split."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mmcap import devices
+from mmcap import devices, hosts
 from mmcap.config import Config, DecodeConfig, flatten
 from mmcap.config_files import from_keys
 from mmcap.console import progress_bar
@@ -19,6 +20,9 @@ from mmcap.errors import MmcapError
 from mmcap.models.base import Captioner
 from mmcap.runs.run import Trained
 from mmcap.text.vocabulary import BOS, EOS
+
+# Enough rows for a CPU's matmuls to run at full speed, and few enough for logits to stay in cache.
+_HYPOTHESES_AT_ONCE, _MOST_SLOTS = 240, 96
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,10 @@ def _tables(model: Captioner) -> Callable[[Any], Any]:
 def _search(
     model: Captioner, settings: DecodeConfig, n_best: int | None, attention: bool
 ) -> Callable[[Any, Any], Any]:
-    return devices.map_rows(partial(decode, model, settings, n_best, attention))
+    slots = None
+    if devices.on_cpu():
+        slots = min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / settings.beam))
+    return devices.map_rows(partial(decode, model, settings, n_best, attention, slots))
 
 
 def _caption(trained: Trained, found: dict[str, Any], items: int) -> Caption:
@@ -76,8 +83,9 @@ def caption_all(
     with progress_bar() as bar:
         task = bar.add_task("decoding", total=len(items), rate="")
         for rows in in_batches(np.arange(len(items)), size):
-            inputs = columns.gather(np.maximum(rows, 0), int(items.max()))
-            found = search(variables, inputs | {"tokens": np.full((size, 1), BOS, np.int32)})
+            share = hosts.own_share(rows)
+            inputs = columns.gather(np.maximum(share, 0), int(items.max()))
+            found = search(variables, inputs | {"tokens": np.full((len(share), 1), BOS, np.int32)})
             for row, image in enumerate(rows[rows >= 0]):
                 own = {name: x if x is None else x[row] for name, x in found.items()}
                 captions.append(_caption(trained, own, items[image]))

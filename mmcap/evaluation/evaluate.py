@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mmcap import hosts
 from mmcap.config import DecodeConfig
 from mmcap.data.batches import Examples
 from mmcap.data.store import Split
@@ -48,9 +49,8 @@ def evaluate_split(
     captions = caption_all(trained, columns, settings)
     texts = [caption.text for caption in captions]
     if out is not None:
-        write_results(
-            out, [{"image_id": i, "caption": t} for i, t in zip(split.ids, texts, strict=True)]
-        )
+        results = [{"image_id": i, "caption": t} for i, t in zip(split.ids, texts, strict=True)]
+        hosts.on_lead(write_results, out, results)
     report = score_captions(texts, references, names)
     report.others = _shares(run, captions, references)
     if "perplexity" in names:
@@ -101,5 +101,5 @@ def evaluate(
         opened.best(), images, references, settings, names, shuffle, Path(out) if out else None
     )
     if per_image:
-        write_json(Path(per_image), report.per_image(texts))
+        hosts.on_lead(write_json, Path(per_image), report.per_image(texts))
     return report.scores()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from mmcap import devices
+from mmcap import devices, hosts
 from mmcap.data.batches import FILLER, Columns, Examples, build_batch, in_batches
 from mmcap.models.base import Captioner
 from mmcap.runs.run import Trained
@@ -43,8 +43,8 @@ def _each(
     for rows in in_batches(np.argsort(lengths, kind="stable"), devices.padded_rows(_ROWS)):
         real = rows[rows != FILLER]
         steps = max(2, math.ceil(lengths[real].max() / _STEPS)) * _STEPS
-        results = function(trained.params, build_batch(columns, examples, rows, items, steps))
-        yield from zip(real, results, strict=False)
+        batch = build_batch(columns, examples, hosts.own_share(rows), items, steps)
+        yield from zip(real, function(trained.params, batch), strict=False)
 
 
 def token_log_probs(trained: Trained, columns: Columns, examples: Examples) -> list[np.ndarray]:

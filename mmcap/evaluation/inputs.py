@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmcap import hosts
 from mmcap.config import DataConfig
 from mmcap.data.batches import Columns, Examples, Sources
 from mmcap.data.containers import open_npy
@@ -60,6 +61,11 @@ def shuffled(run: Run, split: Split, control: str, seed: int) -> Split:
     return with_sources(run, split, [sentences[image] for image in moved])
 
 
+def _save(path: Path, vectors: np.ndarray) -> None:
+    with staged(path) as new, new.open("wb") as file:
+        np.save(file, vectors)
+
+
 def _sources(source: Run, split: Split, cache: Path | None) -> Sources:
     sentences = split.captions(source.config.language)
     offsets = offsets_of([len(texts) for texts in sentences])
@@ -70,8 +76,7 @@ def _sources(source: Run, split: Split, cache: Path | None) -> Sources:
     examples = Examples.encode(sentences, source.vocabulary)
     vectors = last_states(source.best(), columns_for(source, split), examples)
     if cache is not None:
-        with staged(cache) as new, new.open("wb") as file:
-            np.save(file, vectors)
+        hosts.on_lead(_save, cache, vectors)
     return Sources(vectors, offsets)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmcap.config import Config
+from mmcap import devices, hosts
+from mmcap.config import Config, flatten
 from mmcap.config_files import Overrides, locate, parse_overrides
 from mmcap.console import note, warn
 from mmcap.data.store import Dataset
@@ -20,7 +21,13 @@ from mmcap.metrics.scoring import choose, warn_of_failures
 from mmcap.runs.checkpoints import best_epoch
 from mmcap.runs.run import Run
 from mmcap.training.setup import check_same
-from mmcap.training.train import train_run
+from mmcap.training.train import Job, train_runs
+
+
+def _decisive(config: Config) -> dict[str, Any]:
+    """The keys on which scores depend."""
+    idle = ("decode.batch_size", "train.loader", "train.tensorboard")
+    return {key: value for key, value in flatten(config).items() if key not in idle}
 
 
 class _Runner:
@@ -39,15 +46,25 @@ class _Runner:
         for references in self._references.values():
             warn_of_failures(self.metrics, references)
 
-    def _source(self, config: Config) -> Run:
+    def _source_job(self, config: Config) -> Job:
         """The study's own run of this config if it has one, else a run that its users share."""
         names = [cell.name for cell in self._cells if cell.config == config]
         names += [f"{cell.name}.source" for cell in self._cells if cell.source == config]
-        return train_run(config, self._data, self._out / "runs" / names[0], None)
+        return Job(config, self._out / "runs" / names[0], None)
 
-    def _measure(self, cell: Cell, path: Path) -> Outcome:
-        source = self._source(cell.source) if cell.source else None
-        run = train_run(cell.config, self._data, self._out / "runs" / cell.name, source)
+    def _train(self, cells: Sequence[Cell]) -> list[Run]:
+        wanted = [self._source_job(cell.source) for cell in cells if cell.source]
+        sources: Sequence[Run | None] = train_runs(wanted, self._data) or [None] * len(cells)
+        jobs = [
+            Job(cell.config, self._out / "runs" / cell.name, source)
+            for cell, source in zip(cells, sources, strict=True)
+        ]
+        return train_runs(jobs, self._data)
+
+    def _path(self, cell: Cell) -> Path:
+        return self._out / "scores" / f"{cell.name}.json"
+
+    def _measure(self, cell: Cell, run: Run) -> Outcome:
         job = (run.best(), self._split, self._references[run.config.language], run.config.decode)
         _, report = evaluate_split(
             *job, self.metrics, out=run.path / f"captions-{self._split.name}.json"
@@ -68,7 +85,7 @@ class _Runner:
         }
         rows = {name: measurement.rows for name, measurement in report.measurements.items()}
         return Outcome(
-            path,
+            self._path(cell),
             cell.config,
             run.fingerprint,
             self._split.name,
@@ -78,22 +95,29 @@ class _Runner:
             rows,
         )
 
-    def outcome(self, cell: Cell) -> Outcome:
-        """The stored scores if they answer the study, else new ones."""
-        path = self._out / "scores" / f"{cell.name}.json"
-        if path.exists():
-            stored = Outcome.load(path)
-            check_same(stored, cell.config, self._data.fingerprint)
-            if (
-                (stored.config, stored.split) == (cell.config, self._split.name)
-                and all(stored.scores.get(metric) is not None for metric in self.metrics)
-                and all(control in stored.controls for control in self._study.controls)
-            ):
-                note(f"{cell.name} is already scored")
-                return stored
-        outcome = self._measure(cell, path)
-        outcome.save()
-        return outcome
+    def _stored(self, cell: Cell) -> Outcome | None:
+        """The stored scores, if they answer the study."""
+        if not self._path(cell).exists():
+            return None
+        stored = Outcome.load(self._path(cell))
+        check_same(stored, cell.config, self._data.fingerprint)
+        if (
+            (_decisive(stored.config), stored.split) == (_decisive(cell.config), self._split.name)
+            and all(stored.scores.get(metric) is not None for metric in self.metrics)
+            and all(control in stored.controls for control in self._study.controls)
+        ):
+            note(f"{cell.name} is already scored")
+            return stored
+        return None
+
+    def outcomes(self, cells: Sequence[Cell]) -> list[Outcome]:
+        """The scores of these seeds of one system. Those that lack them train together."""
+        found = {cell.name: stored for cell in cells if (stored := self._stored(cell))}
+        missing = [cell for cell in cells if cell.name not in found]
+        for cell, run in zip(missing, self._train(missing), strict=True):
+            found[cell.name] = self._measure(cell, run)
+            hosts.on_lead(found[cell.name].save)
+        return [found[cell.name] for cell in cells]
 
 
 def ablate(
@@ -103,10 +127,12 @@ def ablate(
     overrides: Overrides = (),
     *,
     seeds: Sequence[int] | None = None,
+    together: bool | None = None,
 ) -> list[dict[str, Any]]:
     """Train and score every system of a study for every seed, and write its tables into `out`.
 
     Runs that are scored are skipped, and broken ones resumed. `overrides` apply to every config.
+    `together` trains a system's seeds in one program, which is the default on an accelerator.
     Returns the rows of `results.csv`.
     """
     path, dataset, out = locate(study), Dataset(data), Path(out)
@@ -115,9 +141,15 @@ def ablate(
     if not (is_vacant(out) or (out / "runs").is_dir() or (out / "scores").is_dir()):
         raise MmcapError(f"{out} exists and holds no study. Choose another --out.")
     runner = _Runner(loaded, cells, dataset, out)
-    outcomes: dict[tuple[str, str], list[Outcome]] = {}
+    devices.configure()
+    together = not devices.on_cpu() if together is None else together
+    batches: dict[tuple[str, str, int | None], list[Cell]] = {}
     for cell in cells:
-        outcomes.setdefault((cell.group, cell.system), []).append(runner.outcome(cell))
+        seed = None if together else cell.config.seed
+        batches.setdefault((cell.group, cell.system, seed), []).append(cell)
+    outcomes: dict[tuple[str, str], list[Outcome]] = {}
+    for (group, system, _), batch in batches.items():
+        outcomes.setdefault((group, system), []).extend(runner.outcomes(batch))
     rows = summarise(loaded, runner.metrics, outcomes)
-    write_tables(out, loaded, rows, outcomes)
+    hosts.on_lead(write_tables, out, loaded, rows, outcomes)
     return rows

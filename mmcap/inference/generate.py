@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mmcap import hosts
 from mmcap.console import note
 from mmcap.errors import MmcapError
 from mmcap.evaluation.captions import caption_all, decode_settings
@@ -64,5 +65,5 @@ def generate(
     if cut := sum(not caption.ended for caption in captions):
         note(f"{cut:,} of {len(captions):,} captions were cut off at {settings.max_length} words")
     if out is not None:
-        write_results(Path(out), results)
+        hosts.on_lead(write_results, Path(out), results)
     return results

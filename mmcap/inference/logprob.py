@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmcap import hosts
 from mmcap.data.batches import Examples
 from mmcap.data.records import ImageId
 from mmcap.errors import MmcapError
@@ -65,5 +66,5 @@ def logprob(
         for (image, text), values in zip(entries, log_probs, strict=True)
     ]
     if out is not None:
-        write_json(Path(out), results)
+        hosts.on_lead(write_json, Path(out), results)
     return results

@@ -9,6 +9,7 @@ from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
 from mmcap.config import Config
+from mmcap.models.layout import IMPOSSIBLE, WORD_BLOCK
 from mmcap.models.loss import token_losses
 
 Inputs = Mapping[str, Any]
@@ -16,6 +17,8 @@ Params = Any
 Memory = Any  # arrays with a row for each image
 State = Any  # arrays with a row for each image, and in search a column for each hypothesis
 Attention = Float[Array, "batch beam items"] | None
+
+_BIAS_ROWS = 8  # the bias and zeros, so that rows stay aligned
 
 
 class Captioner(nn.Module):
@@ -55,7 +58,9 @@ class Captioner(nn.Module):
         self.output_bias = self.param("output_bias", nn.initializers.zeros, shape[:1])
 
     def logits(self, hidden: Float[Array, "batch beam hidden"]) -> Float[Array, "batch beam words"]:
-        return hidden @ self.get_variable("tables", "output") + self.output_bias[None, None]
+        """Padded to whole blocks. The bias is a row of the matrix, which spares a pass."""
+        ones = jnp.ones((*hidden.shape[:2], _BIAS_ROWS))
+        return jnp.concatenate([hidden, ones], axis=2) @ self.get_variable("tables", "output")
 
     def read(self, batch: Inputs) -> Float[Array, "steps batch hidden"]:
         return self.states(*self.encode(batch), batch["tokens"])
@@ -71,7 +76,11 @@ class Captioner(nn.Module):
     def for_search(self, params: Params) -> dict[str, Any]:
         """The variables of `step` and `logits`: the parameters, and tables derived from them."""
         words = self.apply({"params": params}, method="word_table")
-        return {"params": params, "tables": {"words": words, "output": params["output_kernel"].T}}
+        spare = (0, -self.vocabulary_size % WORD_BLOCK)
+        kernel = jnp.pad(params["output_kernel"].T, ((0, _BIAS_ROWS), spare))
+        bias = jnp.pad(params["output_bias"], spare, constant_values=IMPOSSIBLE)
+        output = kernel.at[-_BIAS_ROWS].set(bias)
+        return {"params": params, "tables": {"words": words, "output": output}}
 
     @nn.nowrap
     def initial_params(self, key: jax.Array) -> Params:

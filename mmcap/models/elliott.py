@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from mmcap.config import Config, ElliottConfig
 from mmcap.models.base import Attention, Captioner, Inputs, Memory, State
-from mmcap.models.layers import Recurrent, dropout, glorot, linear
+from mmcap.models.layers import Linear, Recurrent, dropout, glorot
 
 
 class Elliott(Captioner):
@@ -30,7 +30,7 @@ class Elliott(Captioner):
         super().setup()
         hidden, depth = self.config.hidden, self.config.layers
         self.embedding = self.param("embedding", glorot, (self.vocabulary_size, hidden))
-        self.project = {name: linear(hidden) for name, _ in self.widths}
+        self.project = {name: Linear(hidden) for name, _ in self.widths}
         self.layers = [Recurrent(hidden, self.config.cell) for _ in range(depth)]
         shape = (depth, self.layers[0].carried, hidden)
         self.initial_state = self.param("initial_state", nn.initializers.zeros, shape)
@@ -39,7 +39,7 @@ class Elliott(Captioner):
         return dropout(self, x, self.config.dropout)
 
     def encode(self, inputs: Inputs) -> tuple[Memory, State]:
-        shape = (len(inputs["tokens"]), self.config.hidden)
+        shape = (inputs["tokens"].shape[0], self.config.hidden)
         vectors = {name: layer(inputs[name]) for name, layer in self.project.items()}
         memory = vectors.pop("image") if self.config.image == "every" else None
         first = sum(map(self._drop, vectors.values()), jnp.zeros(shape))

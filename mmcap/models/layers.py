@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
-from jax import lax
 from jaxtyping import Array, Float
 
+from mmcap.models.layout import product
 from mmcap.models.recurrence import gru_scan, gru_step, lstm_scan, lstm_step, project
 
 glorot = nn.initializers.glorot_uniform()
@@ -13,16 +14,23 @@ Carry = tuple[Array, ...]  # (h, c) of an LSTM, (h,) of a GRU
 
 
 def dropout(module: nn.Module, x: Float[Array, "*shape"], rate: float) -> Float[Array, "*shape"]:
-    """Inverted dropout. Random bits are dear, so each 32-bit draw serves two units."""
+    """Inverted dropout. Random bits are dear, so a unit takes as few as express the rate."""
     if rate == 0 or not module.has_rng("dropout"):
         return x
-    words = jax.random.bits(module.make_rng("dropout"), ((x.size + 1) // 2,), jnp.uint32)
-    bits = lax.bitcast_convert_type(words, jnp.uint16).ravel()[: x.size].reshape(x.shape)
-    return jnp.where(bits >= int(rate * 2**16), x / (1 - rate), 0)
+    width = next((n for n in (1, 2, 4, 8) if (rate * 2**n).is_integer()), 16)
+    shifts = np.arange(0, 32, width, dtype=np.uint32)
+    words = jax.random.bits(module.make_rng("dropout"), (-(-x.size // len(shifts)), 1), jnp.uint32)
+    draws = ((words >> shifts[None]) & (2**width - 1)).ravel()[: x.size].reshape(x.shape)
+    return jnp.where(draws >= int(rate * 2**width), x / (1 - rate), 0)
 
 
-def linear(width: int) -> nn.Dense:
-    return nn.Dense(width, use_bias=False, kernel_init=glorot)
+class Linear(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch width"]:
+        kernel = self.param("kernel", glorot, (x.shape[-1], self.width))
+        return product(x.reshape(-1, len(kernel)), kernel).reshape(*x.shape[:-1], self.width)
 
 
 class Recurrent(nn.Module):

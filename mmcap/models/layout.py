@@ -1,7 +1,20 @@
-"""Control over the memory layout of matmul operands."""
+"""Control over the memory layout and precision of matmul operands."""
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
+
+BFLOAT16 = "BF16_BF16_F32"  # rounds the operands only; sums stay float32
+IMPOSSIBLE = -1e30  # the logit of padding; -inf could turn to NaN in a matmul
+WORD_BLOCK = 64  # search reads logits in blocks of this many words, so they are padded to it
+
+
+def matmul(a: Float[Array, "rows inner"], b: Float[Array, "inner columns"]) -> Array:
+    """a @ b, at the default matmul precision even on a CPU, where XLA would ignore it."""
+    if jax.config.values["jax_default_matmul_precision"] == BFLOAT16:
+        a, b = (lax.reduce_precision(x, 8, 7).astype(jnp.bfloat16) for x in (a, b))
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
 
 
 def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
@@ -11,3 +24,15 @@ def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns ro
     kernel, and inside a scan it repeats the transposing at every step.
     """
     return lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1])
+
+
+@jax.custom_vjp
+def product(x: Float[Array, "rows inner"], kernel: Float[Array, "inner columns"]) -> Array:
+    """x @ kernel, whose gradient for the kernel reads x `transposed`."""
+    return matmul(x, kernel)
+
+
+product.defvjp(
+    lambda x, kernel: (matmul(x, kernel), (x, kernel)),
+    lambda saved, d: (matmul(d, saved[1].T), matmul(transposed(saved[0]), d)),
+)

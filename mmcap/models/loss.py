@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mmcap.models.layout import transposed
+from mmcap.models.layout import matmul, transposed
 
 
 def plain_token_losses(
@@ -21,9 +21,10 @@ def plain_token_losses(
 def _forward(
     hidden: Array, kernel: Array, bias: Array, targets: Array
 ) -> tuple[Array, tuple[Array, ...]]:
-    logits = hidden @ kernel.T + bias[None]
-    peak = logits.max(axis=1)
-    odds = jnp.exp(logits - peak[:, None])
+    products = matmul(hidden, kernel.T)
+    # A bound on the logits, too high by at most the biases' range, which spares writing them out.
+    peak = products.max(axis=1) + bias.max()
+    odds = jnp.exp(products + bias[None] - peak[:, None])
     total = odds.sum(axis=1)
     # Taken from the weights, so that nothing reads the logits again and `odds` can replace them.
     target_logits = (hidden * kernel[targets]).sum(axis=1) + bias[targets]
@@ -38,8 +39,8 @@ def _backward(saved: tuple[Array, ...], weights: Array) -> tuple[Array, Array, A
     """
     hidden, kernel, targets, odds, total = saved
     scale = weights / total
-    d_hidden = (odds @ kernel) * scale[:, None] - kernel[targets] * weights[:, None]
-    d_kernel = transposed(transposed(hidden * scale[:, None]) @ odds)
+    d_hidden = matmul(odds, kernel) * scale[:, None] - kernel[targets] * weights[:, None]
+    d_kernel = transposed(matmul(transposed(hidden * scale[:, None]), odds))
     d_kernel = d_kernel.at[targets].add(-hidden * weights[:, None])
     d_bias = (scale @ odds).at[targets].add(-weights)
     return d_hidden, d_kernel, d_bias, None

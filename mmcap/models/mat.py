@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from mmcap.config import Config, MatConfig
 from mmcap.errors import MmcapError
 from mmcap.models.base import Attention, Captioner, Inputs, Memory, State
-from mmcap.models.layers import Recurrent, dropout, glorot, linear
+from mmcap.models.layers import Linear, Recurrent, dropout, glorot
 
 
 class Mat(Captioner):
@@ -35,13 +35,13 @@ class Mat(Captioner):
         hidden, widths = self.config.hidden, dict(self.widths)
         shape = (self.vocabulary_size, hidden)
         self.embedding = self.param("embedding", nn.initializers.normal(0.1), shape)
-        self.project_item = linear(hidden)
+        self.project_item = Linear(hidden)
         same_width = widths.get("objects", widths["image"]) == widths["image"]
-        self.project_image = self.project_item if same_width else linear(hidden)
+        self.project_image = self.project_item if same_width else Linear(hidden)
         self.decoder = Recurrent(hidden)
         self.encoder = self.decoder if self.config.shared_lstm else Recurrent(hidden)
         if self.config.attention:
-            self.key, self.query, self.combine = linear(hidden), linear(hidden), linear(hidden)
+            self.key, self.query, self.combine = Linear(hidden), Linear(hidden), Linear(hidden)
             self.score = self.param("score", glorot, (hidden, 1))
 
     def _drop(self, x: Array) -> Array:
@@ -63,7 +63,7 @@ class Mat(Captioner):
         items, last = self._items(inputs)
         zeros = jnp.zeros(items.shape[1:])
         h, c = self.encoder.scan(self._drop(items), (zeros, zeros))
-        rows = jnp.arange(len(last))
+        rows = jnp.arange(last.shape[0])
         state = (h[last, rows], c[last, rows])
         if not self.config.attention:
             return None, state

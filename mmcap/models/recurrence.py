@@ -4,13 +4,17 @@ Only the recurrent matmul has to run step by step. The input projection happens 
 scan, and the LSTM's hand-written backward pass leaves each weight gradient to one matmul after it.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mmcap.models.layout import transposed
+from mmcap import devices
+from mmcap.models.layout import matmul, transposed
 
 Hidden = Float[Array, "*batch hidden"]
 Gates = Float[Array, "*batch gates"]
@@ -20,6 +24,13 @@ GateSteps = Float[Array, "steps batch gates"]
 Start = Float[Array, "batch hidden"]
 Bias = Float[Array, " gates"]
 Pair = tuple[Array, Array]
+
+_UNROLL = 32
+
+
+def _scan(step: Callable[..., Any], carry: Any, inputs: Any, reverse: bool = False) -> Any:
+    """Unrolled on an accelerator, where XLA can then launch the steps as one command buffer."""
+    return lax.scan(step, carry, inputs, reverse=reverse, unroll=1 if devices.on_cpu() else _UNROLL)
 
 
 def project(x: Hidden, kernel: Kernel, bias: Bias) -> Gates:
@@ -63,7 +74,7 @@ def gru_scan(inputs: GateSteps, kernel: Kernel, h: Start) -> HiddenSteps:
         h = gru_step(x, kernel, h)
         return h, h
 
-    return lax.scan(step, h, inputs)[1]
+    return _scan(step, h, inputs)[1]
 
 
 def plain_lstm_scan(
@@ -75,18 +86,19 @@ def plain_lstm_scan(
         state = lstm_step(inputs, kernel, *state)
         return state, state
 
-    return lax.scan(step, (h, c), project(x, input_kernel, bias))[1]
+    return _scan(step, (h, c), project(x, input_kernel, bias))[1]
 
 
 def _forward(
     x: Array, input_kernel: Array, bias: Array, kernel: Array, h0: Array, c0: Array
 ) -> tuple[Pair, tuple[Array, ...]]:
     def step(state: Pair, inputs: Array) -> tuple[Pair, tuple[Array, ...]]:
-        gates = _activate(inputs + state[0] @ kernel)
+        gates = _activate(inputs + matmul(state[0], kernel))
         state = _advance(gates, state[1])
         return state, (*state, gates)
 
-    h, c, gates = lax.scan(step, (h0, c0), project(x, input_kernel, bias))[1]
+    inputs = matmul(x.reshape(-1, len(kernel)), input_kernel) + bias[None]
+    h, c, gates = _scan(step, (h0, c0), inputs.reshape(*x.shape[:2], -1))[1]
     return (h, c), (x, input_kernel, kernel, h0, c0, h, c, gates)
 
 
@@ -109,11 +121,11 @@ def _backward(saved: tuple[Array, ...], cotangents: Pair) -> tuple[Array, ...]:
             ],
             axis=-1,
         )
-        return (d_gates @ back, dc * f), d_gates
+        return (matmul(d_gates, back), dc * f), d_gates
 
     h_before = jnp.concatenate([h0[None], h[:-1]])
     c_before = jnp.concatenate([c0[None], c[:-1]])
-    (dh0, dc0), d_gates = lax.scan(
+    (dh0, dc0), d_gates = _scan(
         step,
         (jnp.zeros_like(h0), jnp.zeros_like(c0)),
         (*cotangents, gates, c, c_before),
@@ -121,9 +133,9 @@ def _backward(saved: tuple[Array, ...], cotangents: Pair) -> tuple[Array, ...]:
     )
     d_gates = d_gates.reshape(-1, kernel.shape[1])
     d_input_kernel, d_kernel = (
-        transposed(read.reshape(len(d_gates), -1)) @ d_gates for read in (x, h_before)
+        matmul(transposed(read.reshape(len(d_gates), -1)), d_gates) for read in (x, h_before)
     )
-    dx = (d_gates @ input_kernel.T).reshape(x.shape)
+    dx = matmul(d_gates, input_kernel.T).reshape(x.shape)
     return dx, d_input_kernel, d_gates.sum(axis=0), d_kernel, dh0, dc0
 
 

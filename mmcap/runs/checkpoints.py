@@ -15,6 +15,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from mmcap import hosts
 from mmcap.console import warn
 from mmcap.errors import MmcapError
 from mmcap.files import read_json
@@ -23,7 +24,6 @@ from mmcap.schema import validate
 History = list[dict[str, Any]]  # a line of metrics for each epoch
 T = TypeVar("T")
 
-_ITEMS = ("params", "optimizer", "progress")
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
@@ -79,6 +79,16 @@ def best_epoch(history: History) -> dict[str, Any]:
     return next(line for line in reversed(history) if line["best"])
 
 
+def _alone() -> Any:
+    """Options that keep Orbax from waiting for other hosts."""
+    host = jax.process_index()
+    return ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+
+
+def _array_handler() -> Any:
+    return ocp.StandardCheckpointHandler(multiprocessing_options=_alone())
+
+
 def _checksum(item: Any) -> int:
     """TensorStore does not notice a changed byte in an array."""
     total = 0
@@ -127,8 +137,8 @@ class Checkpoints:
         expected = self._progress(step).checksums.get(item)
         with self._reading(step):
             # The handler is named here, so that nothing in the folder can choose one.
-            with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-                arrays = checkpointer.restore(self._folder / str(step) / item)
+            with ocp.Checkpointer(_array_handler(), multiprocessing_options=_alone()) as reader:
+                arrays = reader.restore(self._folder / str(step) / item)
             if expected not in (None, _checksum(arrays)):
                 raise ValueError(f"the checksum of its {item} is wrong")
             return arrays
@@ -179,11 +189,14 @@ class Checkpoints:
 
         self._damaged.clear()
         latest = self._latest(read)
-        while self._damaged:
-            step = self._damaged.pop()
+        hosts.on_lead(self._move_damaged)
+        self._damaged.clear()
+        return latest
+
+    def _move_damaged(self) -> None:
+        for step in self._damaged:
             names = (self._folder / f"damaged-{step}-{n}" for n in count(1))
             (self._folder / str(step)).rename(next(name for name in names if not name.exists()))
-        return latest
 
     def save(self, step: int, params: Any, optimizer: Any, progress: Progress) -> None:
         """The checkpoint appears whole or not at all."""
@@ -203,9 +216,19 @@ class Checkpoints:
             enable_async_checkpointing=False,
             preservation_policy=_Keep(progress.history),
             cleanup_tmp_directories=True,
+            multiprocessing_options=_alone(),
+            create=False,
         )
+        handlers = {
+            "params": _array_handler(),
+            "optimizer": _array_handler(),
+            "progress": ocp.JsonCheckpointHandler(multiprocessing_options=_alone()),
+        }
         try:
-            with ocp.CheckpointManager(self._folder, options=options, item_names=_ITEMS) as manager:
+            self._folder.mkdir(exist_ok=True)
+            with ocp.CheckpointManager(
+                self._folder, options=options, item_handlers=handlers
+            ) as manager:
                 manager.save(step, args=items, force=True)
         except (OSError, ValueError) as error:
             full = _FULL_DISK.search(str(error))  # TensorStore buries it in a long message

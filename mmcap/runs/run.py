@@ -14,7 +14,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import Field, PositiveInt
 
-from mmcap import devices
+from mmcap import devices, hosts
 from mmcap.config import Config
 from mmcap.config_files import dotted, from_keys, to_yaml
 from mmcap.data.profile import Profile
@@ -125,7 +125,7 @@ class Run:
         """Record settings that changed on resuming."""
         marker = replace(self.marker, data=replace(self.marker.data, path=str(data.path)))
         if (config, marker) != (self.config, self.marker):
-            _write_settings(self.path, config, marker)
+            hosts.on_lead(_write_settings, self.path, config, marker)
             self.config, self.marker = config, marker
 
     def check_params(self, params: Params) -> None:
@@ -141,10 +141,8 @@ class Run:
 
     def write_metrics(self, history: History) -> None:
         """Bring metrics.jsonl level with the history, whose true copy is in the checkpoint."""
-        path, text = (
-            self.path / "metrics.jsonl",
-            "".join(json.dumps(line) + "\n" for line in history),
-        )
+        path = self.path / "metrics.jsonl"
+        text = "".join(json.dumps(line) + "\n" for line in history)
         if not path.exists() or path.read_bytes() != text.encode():
             write_text(path, text)
 
@@ -159,10 +157,16 @@ class Run:
     def locked(self) -> Iterator[None]:
         """Keep other trainers out. The system drops the lock if the process dies."""
         lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout as error:
-            raise MmcapError(f"another process is training {self.path}. Wait for it.") from error
+
+        def acquire() -> None:
+            try:
+                lock.acquire(blocking=False)
+            except Timeout as error:
+                raise MmcapError(
+                    f"another process is training {self.path}. Wait for it."
+                ) from error
+
+        hosts.on_lead(acquire)
         try:
             yield
         finally:

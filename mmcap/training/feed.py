@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmcap import devices
+from mmcap import devices, hosts
 from mmcap.config import Config
 from mmcap.console import note, warn
 from mmcap.data.batches import Batch, Columns, Examples, build_batch, fill
@@ -60,7 +60,7 @@ class Feed:
         return len(self._plan)
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
-        """The epoch's batches, from number `first` on."""
+        """This host's share of the epoch's batches, from number `first` on."""
         config, examples = self._config, self._examples
         rows, shapes = self._plan.epoch(config.seed, epoch)
         sentences = examples.ranks
@@ -71,7 +71,7 @@ class Feed:
         size = devices.padded_rows(config.train.batch_size)
 
         def build(step: int) -> Batch:
-            chosen, (items, steps) = fill(rows[step], size), shapes[step]
+            chosen, (items, steps) = hosts.own_share(fill(rows[step], size)), shapes[step]
             return build_batch(self._columns, examples, chosen, items, steps, sentences[chosen])
 
         return self._stream(lambda step: build(first + step), len(self) - first)

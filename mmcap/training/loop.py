@@ -1,10 +1,12 @@
 """The epoch loop: train, validate, save."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from mmcap import hosts
 from mmcap.console import note
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError
@@ -12,7 +14,7 @@ from mmcap.evaluation.validation import Validation
 from mmcap.runs.checkpoints import History, PartEpoch, Progress, Saved, best_epoch
 from mmcap.runs.run import Run, Trained
 from mmcap.training import schedule
-from mmcap.training.epoch import train_epoch
+from mmcap.training.epoch import Learner, train_epoch
 from mmcap.training.feed import Feed
 from mmcap.training.interrupts import deferred_interrupts
 from mmcap.training.step import TrainState, initial_state, placed
@@ -77,37 +79,67 @@ def _line(
     return line | {"best": schedule.improves(config.select, line, history)}
 
 
-def _train(run: Run, data: Dataset, saved: Saved | None) -> History:
-    note(f"{run.path}: writes {run.config.language}, with {len(run.vocabulary):,} tokens")
-    feed = Feed(run, run.captioned(data, "train"))
-    validation = Validation(run, run.captioned(data, "val"))
-    state, progress = _state(run, saved), saved.progress if saved else Progress([])
+def _save(learner: Learner) -> None:
+    run, state, progress = learner.run, learner.state, learner.progress
+    run.checkpoints.save(int(state.step), state.params, state.optimizer, progress)
+    if progress.part is None:
+        run.write_metrics(progress.history)
+        _report(run, progress.history[-1])
+
+
+def _record(learner: Learner, validation: Validation, done: PartEpoch) -> None:
+    """Save a part of an epoch, or validate and save a whole one."""
+    run, history = learner.run, learner.progress.history
+    _check_finite(run, len(history) + 1, done.loss)
+    if done.batches < len(learner.feed):
+        learner.progress = Progress(history, done)
+    else:
+        learner.progress = Progress(
+            [*history, _line(run, validation, learner.state, history, done)]
+        )
+    hosts.on_lead(_save, learner)
+
+
+def _unfinished(learners: Sequence[Learner]) -> list[Learner]:
+    return [x for x in learners if not schedule.is_finished(x.run.config.train, x.progress.history)]
+
+
+def _train(starts: Sequence[tuple[Run, Saved | None]], data: Dataset) -> None:
+    learners, validations = [], {}
+    for run, saved in starts:
+        note(f"{run.path}: writes {run.config.language}, with {len(run.vocabulary):,} tokens")
+        feed = Feed(run, run.captioned(data, "train"))
+        validations[run] = Validation(run, run.captioned(data, "val"))
+        progress = saved.progress if saved else Progress([])
+        learners.append(Learner(run, feed, _state(run, saved), progress))
     with deferred_interrupts() as interrupted:
-        while not (schedule.is_finished(run.config.train, progress.history) or interrupted()):
-            history = progress.history
-            state, done = train_epoch(run, feed, state, progress, interrupted)
-            _check_finite(run, len(history) + 1, done.loss)
-            if done.batches < len(feed):
-                progress = Progress(history, done)
-            else:
-                progress = Progress([*history, _line(run, validation, state, history, done)])
-            run.checkpoints.save(int(state.step), state.params, state.optimizer, progress)
-            if progress.part is None:
-                run.write_metrics(progress.history)
-                _report(run, progress.history[-1])
-        if interrupted():
-            note(f"saved {run.path} at step {int(state.step):,}. The same command resumes it.")
-    if not schedule.is_finished(run.config.train, progress.history):
-        raise MmcapError(f"training of {run.path} was interrupted.")  # a handler let it go on
-    return progress.history
+        while (learners := _unfinished(learners)) and not interrupted():
+            # After a kill between two saves, the seeds that are behind catch up first.
+            earliest = min(learner.place for learner in learners)
+            group = [learner for learner in learners if learner.place == earliest]
+            for learner, done in zip(group, train_epoch(group, interrupted), strict=True):
+                _record(learner, validations[learner.run], done)
+        for learner in learners:
+            step = int(learner.state.step)
+            note(f"saved {learner.run.path} at step {step:,}. The same command resumes it.")
+    if learners:  # a handler let the program go on
+        raise MmcapError(f"training of {learners[0].run.path} was interrupted.")
 
 
-def fit(run: Run, data: Dataset) -> History:
-    """Train from the latest whole checkpoint until the stopping rule holds."""
-    saved = run.checkpoints.resume()
-    history = saved.progress.history if saved else []
-    run.write_metrics(history)
-    if not schedule.is_finished(run.config.train, history):
-        history = _train(run, data, saved)
-    note(f"{run.path} is finished: epoch {best_epoch(history)['epoch']} of {len(history)} is best")
-    return history
+def fit(runs: Sequence[Run], data: Dataset) -> None:
+    """Train from the latest whole checkpoint until the stopping rule holds.
+
+    Several runs, which may differ in their seed only, train in one program.
+    """
+    starts = []
+    for run in runs:
+        saved = run.checkpoints.resume()
+        history = saved.progress.history if saved else []
+        hosts.on_lead(run.write_metrics, history)
+        if not schedule.is_finished(run.config.train, history):
+            starts.append((run, saved))
+    _train(starts, data)
+    for run in runs:
+        history = run.checkpoints.history()
+        best = best_epoch(history)["epoch"]
+        note(f"{run.path} is finished: epoch {best} of {len(history)} is best")

@@ -14,13 +14,14 @@ from mmcap import devices
 from mmcap.config import TrainConfig
 from mmcap.data.batches import Batch
 from mmcap.models.base import Captioner, Params
+from mmcap.models.layout import BFLOAT16
 
 
 class TrainState(NamedTuple):
     params: Params
     optimizer: optax.OptState
     step: Array
-    loss: Array  # the summed word NLL since the epoch began
+    loss: Array | np.float32  # the summed word NLL since the epoch began
 
 
 class Settings(NamedTuple):
@@ -52,17 +53,19 @@ def initial_state(model: Captioner, config: TrainConfig, seed: int) -> TrainStat
     return placed(params, jax.jit(make_optimizer(config).init)(params), 0)
 
 
-def placed(params: Params, optimizer: optax.OptState, step: int, loss: float = 0.0) -> TrainState:
-    return TrainState(*devices.replicate((params, optimizer, np.int32(step), np.float32(loss))))
+def placed(params: Params, optimizer: optax.OptState, step: int) -> TrainState:
+    return TrainState(*devices.replicate((params, optimizer, np.int32(step), np.float32(0))))
 
 
 @cache
 def make_step(
-    model: Captioner, config: TrainConfig
+    model: Captioner, config: TrainConfig, several_seeds: bool = False
 ) -> Callable[[TrainState, Settings, Batch], TrainState]:
     """The loss is the weighted word NLL, summed and divided by the configured batch size.
 
     So a token counts the same in every batch, however many devices or filler rows there are.
+    With `several_seeds`, the seeds are the first axis of the state and settings, and the second
+    of the batch.
     """
     optimizer = make_optimizer(config)
 
@@ -72,11 +75,12 @@ def make_step(
 
     def update(state: TrainState, settings: Settings, batch: Batch) -> TrainState:
         key = devices.own_key(jax.random.fold_in(jax.random.key(settings.seed), state.step))
-        loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
+        with jax.default_matmul_precision(BFLOAT16 if config.precision == "bfloat16" else None):
+            loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
         direction, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
         params = jax.tree.map(lambda p, d: p - settings.learning_rate * d, state.params, direction)
         return TrainState(
             params, optimizer_state, state.step + 1, state.loss + loss * config.batch_size
         )
 
-    return devices.update_in_parallel(update)
+    return devices.update_in_parallel(jax.vmap(update, (0, 0, 1)) if several_seeds else update)

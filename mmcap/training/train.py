@@ -1,8 +1,11 @@
 """Training a config on a data set, from the start or from where it stopped."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from mmcap import devices, hosts
 from mmcap.config import Config
 from mmcap.config_files import Overrides, load_config, parse_overrides
 from mmcap.data.store import Dataset
@@ -22,20 +25,37 @@ def _finish_source(inside: Run, asked: Config | Run | None, data: Dataset) -> No
     elif asked is not None and not is_finished(inside.config.train, inside.checkpoints.history()):
         setup.check_same(inside, asked, data.fingerprint)
         inside.update(asked, data)
-    fit(inside, data)
+    fit([inside], data)
 
 
-def train_run(config: Config, data: Dataset, out: Path, source: Config | Run | None) -> Run:
-    """Train a resolved config. A source model that is only a config is trained first."""
-    run = setup.create(out, config, data, source) if is_vacant(out) else Run(out)
+class Job(NamedTuple):
+    config: Config  # resolved
+    out: Path
+    source: Config | Run | None  # a source model that is only a config is trained first
+
+
+def _open(job: Job, data: Dataset) -> Run:
+    hosts.on_lead(
+        lambda: is_vacant(job.out) and setup.create(job.out, job.config, data, job.source)
+    )
+    run = Run(job.out)
     setup.check_data(run, data)
-    setup.check_same(run, config, data.fingerprint)
-    with run.locked():
-        if run.source is not None:
-            _finish_source(run.source, source, data)
-        run.update(config, data)
-        fit(run, data)
+    setup.check_same(run, job.config, data.fingerprint)
     return run
+
+
+def train_runs(jobs: Sequence[Job], data: Dataset) -> list[Run]:
+    """Train or resume one run, or several seeds of one config together."""
+    devices.configure()
+    runs = [_open(job, data) for job in jobs]
+    with ExitStack() as locks:
+        for run, job in zip(runs, jobs, strict=True):
+            locks.enter_context(run.locked())
+            if run.source is not None:
+                _finish_source(run.source, job.source, data)
+            run.update(job.config, data)
+        fit(runs, data)
+    return runs
 
 
 def train(
@@ -59,4 +79,5 @@ def train(
         raise MmcapError(f"{config} has no source model. Leave out --source-run.")
     if resolved.source_model:
         source = Run(source_run) if source_run else setup.source_config(resolved, keys, dataset)
-    return best_epoch(train_run(resolved, dataset, Path(out), source).checkpoints.history())
+    (run,) = train_runs([Job(resolved, Path(out), source)], dataset)
+    return best_epoch(run.checkpoints.history())

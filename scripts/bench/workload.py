@@ -1,37 +1,75 @@
-"""Generated captions and features at the size of Elliott et al.'s model on Multi30K German."""
+"""Generated captions and features, from which a model learns to write in a few hundred steps.
+
+Each image shows one of a few scenes. A scene has a sentence, with three synonyms for each word, and
+its captions break off near that sentence's length. A tenth of the words follow Zipf's law instead.
+"""
 
 from pathlib import Path
 
 import numpy as np
+from scipy.stats import lognorm
 
 import mmcap
+from bench.works import Model
 from mmcap.files import write_text
 from mmcap.text.vocabulary import SPECIALS
 
-VOCABULARY = 5382
-FEATURES = 4096
-# A log-normal fit to the words a caption in Multi30K task 1 German, less its rare words.
-_LOG_MEAN, _LOG_DEVIATION, _LONGEST = 2.30, 0.36, 39
-_VALIDATION = 2
+_SCENES = 16
+# A log-normal fit to the words a caption in Multi30K task 1 German. COCO's mean is the same.
+_LENGTHS = lognorm(0.34, scale=np.exp(2.30))
+_SYNONYMS = (0.55, 0.3, 0.15)
 
 
-def prepare(folder: Path, captions: int) -> Path:
-    """Write a data set whose words follow Zipf's law, and return its path."""
-    random = np.random.default_rng(0)
-    lengths = random.lognormal(_LOG_MEAN, _LOG_DEVIATION, captions + _VALIDATION)
-    lengths = np.clip(lengths.round().astype(int), 1, _LONGEST)
-    weights = 1 / np.arange(1, VOCABULARY - len(SPECIALS) + 1)
-    words = random.choice(len(weights), lengths.sum(), p=weights / weights.sum())
-    # Every word occurs in training, so that a small set has the full output layer.
-    trained = lengths[:captions].sum()
-    present = min(trained, len(weights))
-    words[random.choice(trained, present, replace=False)] = np.arange(present)
-    texts = [" ".join(f"w{n}" for n in row) for row in np.split(words, np.cumsum(lengths)[:-1])]
-    names = [f"{number}.jpg" for number in range(len(texts))]
-    for split, rows in (("train", slice(captions)), ("val", slice(captions, None))):
-        write_text(folder / "task1/image_splits" / f"{split}.txt", "\n".join(names[rows]))
-        write_text(folder / "task1/raw" / f"{split}.de", "\n".join(texts[rows]))
+def _captions(model: Model, scenes: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
+    typical = _LENGTHS.ppf((np.arange(_SCENES) + 0.5) / _SCENES).round().astype(int)
+    lengths = typical[scenes] + random.binomial(4, 0.5, len(scenes)) - 2
+    scene, place = np.repeat(scenes, lengths), np.concatenate([np.arange(n) for n in lengths])
+    slots = _SCENES * lengths.max()
+    words = random.permutation(slots * 3).reshape(_SCENES, -1, 3)[
+        scene, place, random.choice(3, len(place), p=_SYNONYMS)
+    ]
+    zipf = 1 / np.arange(1, model.vocabulary - len(SPECIALS) + 1)
+    noise = random.random(len(words)) < 0.1
+    words[noise] = random.choice(len(zipf), noise.sum(), p=zipf / zipf.sum())
+    return np.split(words, np.cumsum(lengths)[:-1])
+
+
+def write(folder: Path, model: Model, sizes: dict[str, int], references: int = 1) -> None:
+    """Write captions in Multi30K's layout, `features.npy`, and for MAT a folder of objects."""
+    random, count = np.random.default_rng(0), sum(sizes.values())
+    scenes, names = random.integers(_SCENES, size=count), [f"{n}.jpg" for n in range(count)]
+    bounds = np.cumsum([0, *sizes.values()])
+    for number in range(1, references + 1):
+        captions = _captions(model, scenes, random)
+        # The first captions list the vocabulary, so that the output layer has its full size.
+        if number == 1:
+            words = np.arange(model.vocabulary - len(SPECIALS))
+            listing = np.array_split(words, min(len(words) // 10, sizes["train"]))
+            captions[: len(listing)] = listing
+        texts = [" ".join(f"w{word}" for word in caption) for caption in captions]
+        for split, start, stop in zip(sizes, bounds, bounds[1:], strict=False):
+            write_text(folder / f"task1/image_splits/{split}.txt", "\n".join(names[start:stop]))
+            write_text(folder / f"task1/raw/{split}.{number}.en", "\n".join(texts[start:stop]))
     write_text(folder / "images.txt", "\n".join(names))
-    np.save(folder / "features.npy", random.random((len(names), FEATURES), np.float32))
-    mmcap.prepare("multi30k", folder, folder / "data", features=folder)
-    return folder / "data"
+    _write_features(folder, model, scenes, random)
+
+
+def _write_features(
+    folder: Path, model: Model, scenes: np.ndarray, random: np.random.Generator
+) -> None:
+    looks = random.standard_normal((_SCENES, model.features), np.float32)
+    shapes = (
+        {"features": (1,), "objects": (model.objects,)} if model.objects else {"features": (1,)}
+    )
+    for name, items in shapes.items():
+        shape = (len(scenes), *items, model.features)
+        array = np.lib.format.open_memmap(folder / f"{name}.npy", "w+", np.float32, shape)
+        for start in range(0, len(scenes), 1000):
+            own = looks[scenes[start : start + 1000], None]
+            noise = random.random((len(own), *shape[1:]), np.float32) - 0.5
+            array[start : start + 1000] = own + noise
+
+
+def prepare(folder: Path, model: Model) -> None:
+    objects = folder / "objects.npy" if model.objects else None
+    mmcap.prepare("multi30k", folder, folder / "data", features=folder, objects=objects)

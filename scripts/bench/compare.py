@@ -1,0 +1,81 @@
+"""Timing the sides of one work in turns."""
+
+import statistics
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from bench.worker import Worker
+from bench.works import MODELS, WORKS
+from mmcap.console import note
+
+Rounds = list[dict[str, Any]]
+
+
+def _spread(values: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def _rates(rounds: Rounds) -> list[float]:
+    return [done["count"] / done["seconds"] for done in rounds[1:]]  # the first one compiles
+
+
+def _summary(rounds: Rounds, ours: Rounds, about: dict[str, Any]) -> dict[str, Any]:
+    usual, outcome = (
+        statistics.median(done["seconds"] for done in rounds[1:]),
+        rounds[-1]["outcome"],
+    )
+    ratios = [a / b for a, b in zip(_rates(ours), _rates(rounds), strict=True)]
+    summary = about | {
+        "per_second": _spread(_rates(rounds)),
+        "mmcap_ratio": _spread(ratios),
+        "compile_seconds": max(0, rounds[0]["seconds"] - usual),
+    }
+    if not isinstance(outcome, list):
+        return summary | {"last_loss": outcome}
+    return summary | {
+        "words_per_caption": statistics.mean(len(text.split()) for text in outcome),
+        "same_captions": statistics.mean(map(str.__eq__, outcome, ours[-1]["outcome"])),
+    }
+
+
+def _peers(name: str, accelerator: str | None) -> list[str]:
+    if WORKS[name].seeds > 1:
+        return ["in-turn"]
+    return ["pytorch"] if accelerator else ["pytorch", "pytorch-onednn"]
+
+
+def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[str, Any]:
+    work = WORKS[name]
+    with ExitStack() as stack:
+        workers = {"mmcap": stack.enter_context(Worker("mmcap", name, folder, overrides))}
+        workers["mmcap"].ask("open")
+        accelerator = workers["mmcap"].ask("about")["accelerator"]
+        for side in _peers(name, accelerator):
+            workers[side] = stack.enter_context(Worker(side, name, folder, overrides))
+            workers[side].ask("open")
+            if bool(workers[side].ask("about")["accelerator"]) != bool(accelerator):
+                raise SystemExit("error: only one of JAX and PyTorch sees a GPU.")
+        done: dict[str, Rounds] = {side: [] for side in workers}
+        for number in range(rounds + 1):
+            for side in sorted(workers, reverse=bool(number % 2)):
+                done[side].append(last := workers[side].ask("round"))
+                note(f"{name}, round {number}: {side} {last['count'] / last['seconds']:,.0f}/s")
+        sides = {
+            side: _summary(done[side], done["mmcap"], workers[side].ask("about")) for side in done
+        }
+        gemm = statistics.median(_rates([workers["mmcap"].ask("gemm") for _ in range(4)]))
+    if not work.beam:
+        model = MODELS[work.model]
+        flop = model.flop(model.load(overrides).model.hidden)
+        for summary in sides.values():
+            summary["share_of_gemm"] = summary["per_second"]["median"] * flop / gemm
+    fastest = max(_peers(name, accelerator), key=lambda side: sides[side]["per_second"]["median"])
+    return {
+        "title": work.title,
+        "unit": "images" if work.beam else "tokens",
+        "per_round": done["mmcap"][0]["count"],
+        "gemm_gflops": gemm / 1e9,
+        "sides": sides,
+        "ratio": sides[fastest]["mmcap_ratio"],
+    }

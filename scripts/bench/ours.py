@@ -1,0 +1,90 @@
+"""mmcap's side: the code that `mmcap train` and `mmcap generate` run."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from bench.works import Round, Work
+from mmcap import devices
+from mmcap.config import Config
+from mmcap.data.store import Dataset
+from mmcap.evaluation.captions import caption_all
+from mmcap.evaluation.inputs import columns_for
+from mmcap.runs.checkpoints import Progress
+from mmcap.runs.run import Run, Trained
+from mmcap.training import setup
+from mmcap.training.epoch import Learner, train_epoch
+from mmcap.training.feed import Feed
+from mmcap.training.step import initial_state
+
+_BRIEF_EPOCHS = 3  # of training, before decoding is timed
+
+
+def _learner(folder: Path, config: Config, data: Dataset) -> Learner:
+    run = setup.create(folder, setup.resolve(config, data), data, None)
+    state = initial_state(run.model, config.train, config.seed)
+    return Learner(run, Feed(run, data.split("train")), state, Progress([]))
+
+
+def _epoch(groups: list[list[Learner]]) -> tuple[int, float]:
+    tokens, loss = 0, 0.0
+    for group in groups:
+        for learner, done in zip(group, train_epoch(group), strict=True):
+            # An infinite loss keeps the learning rate where it is, as the peer's stays.
+            learner.progress = Progress([*learner.progress.history, {"train_loss": np.inf}])
+            tokens, loss = tokens + done.tokens, loss + done.loss
+    return tokens, loss / tokens
+
+
+def training(side: str, work: Work, config: Config, folder: Path) -> Round:
+    data, configs = Dataset(folder / "data"), [replace(config, seed=n) for n in range(work.seeds)]
+    learners = [_learner(folder / f"{side}{work.seeds}-{c.seed}", c, data) for c in configs]
+    return lambda: _epoch([learners] if side == "mmcap" else [[one] for one in learners])
+
+
+def train_briefly(config: Config, folder: Path) -> None:
+    """Leave a run, and its weights in a file that the peer can read."""
+    recipe = replace(config.train, optimizer="adam", learning_rate=4e-3, halve_below=None)
+    brief = replace(config, train=recipe, model=replace(config.model, dropout=0))
+    learner = _learner(folder / "trained", brief, Dataset(folder / "data"))
+    for _ in range(_BRIEF_EPOCHS):
+        _epoch([[learner]])
+    weights = flatten_dict(jax.device_get(learner.state.params), sep=".")
+    np.savez(folder / "weights.npz", scale=learner.run.marker.scale, **weights)
+
+
+def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
+    run = Run(folder / "trained")
+    weights = {key: x for key, x in np.load(folder / "weights.npz").items() if key != "scale"}
+    trained = Trained(run, devices.replicate(unflatten_dict(weights, sep=".")))
+    columns = columns_for(run, Dataset(folder / "data").split("test"))
+    settings = replace(config.decode, beam=work.beam or 1)
+
+    def decode() -> tuple[int, list[str]]:
+        captions = caption_all(trained, columns, settings)
+        return len(captions), [caption.text for caption in captions]
+
+    return decode
+
+
+def gemm() -> tuple[int, None]:
+    """Large square matmuls, and their FLOP."""
+    size, repeats = (2048 if devices.on_cpu() else 8192), 10
+    matrix = jnp.ones((size, size))
+    for _ in range(repeats):
+        jnp.dot(matrix, matrix).block_until_ready()
+    return repeats * 2 * size**3, None
+
+
+def about() -> dict[str, Any]:
+    device = jax.local_devices()[0]
+    return {
+        "version": f"jax {jax.__version__}",
+        "accelerator": None if devices.on_cpu() else device.device_kind,
+        "device_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use"),
+    }

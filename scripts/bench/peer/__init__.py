@@ -1,0 +1,20 @@
+"""The PyTorch peer. It reads the same data set and weights, and imports no JAX."""
+
+from typing import Any
+
+import torch
+
+from bench.peer.linear import DEVICE
+from bench.peer.search import decoding
+from bench.peer.train import training
+
+__all__ = ["about", "decoding", "training"]
+
+
+def about() -> dict[str, Any]:
+    on_gpu = DEVICE.type == "cuda"
+    return {
+        "version": f"torch {torch.__version__}",
+        "accelerator": torch.cuda.get_device_name() if on_gpu else None,
+        "device_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
+    }

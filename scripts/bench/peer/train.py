@@ -1,0 +1,112 @@
+"""Training in PyTorch.
+
+It uses the fused `nn.LSTM`, batches sorted by length and each padded only to its own longest
+caption, logits for real tokens only, and a fused optimiser. Its data sits on the device from the
+start, and it never waits for a result within an epoch.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bench.peer.inputs import Inputs
+from bench.peer.linear import DEVICE, Linear, trainable
+from bench.works import Round, Work
+from mmcap.config import Config
+from mmcap.text.vocabulary import BOS
+
+
+class Elliott(nn.Module):
+    def __init__(self, words: int, features: int, config: Config, linear: Linear) -> None:
+        super().__init__()
+        hidden, self.linear = config.model.hidden, linear
+        self.embedding = nn.Embedding(words, hidden)
+        self.image = nn.Linear(features, hidden, bias=False)
+        self.lstm = nn.LSTM(hidden, hidden)
+        self.start = nn.Parameter(torch.zeros(2, 1, 1, hidden))
+        self.output = nn.Linear(hidden, words)
+        self.drop = nn.Dropout(config.model.dropout)
+
+    def forward(self, items: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
+        """States at the flat positions `real` of the (steps, batch) tokens."""
+        x = self.drop(self.embedding(tokens))
+        x[0] += self.drop(self.linear(items[:, 0], self.image.weight))
+        h, c = self.start.expand(-1, -1, len(items), -1).contiguous()
+        return self.lstm(x, (h, c))[0].flatten(0, 1).index_select(0, real)
+
+
+class Mat(nn.Module):
+    """Every generated image has all its objects, so nothing is packed or masked."""
+
+    def __init__(self, words: int, features: int, config: Config, linear: Linear) -> None:
+        super().__init__()
+        hidden, self.linear = config.model.hidden, linear
+        self.embedding = nn.Embedding(words, hidden, sparse=config.train.optimizer == "sgd")
+        self.item = nn.Linear(features, hidden, bias=False)
+        self.encoder, self.decoder = nn.LSTM(hidden, hidden), nn.LSTM(hidden, hidden)
+        self.key, self.query = (nn.Linear(hidden, hidden, bias=False) for _ in range(2))
+        self.score = nn.Linear(hidden, 1, bias=False)
+        self.combine = nn.Linear(2 * hidden, hidden, bias=False)
+        self.output = nn.Linear(hidden, words)
+        self.drop = nn.Dropout(config.model.dropout)
+
+    def forward(self, items: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
+        values, state = self.encoder(self.drop(self.linear(items, self.item.weight)).swapaxes(0, 1))
+        d = self.decoder(self.drop(self.embedding(tokens)), state)[0]
+        keys, queries = self.linear(values, self.key.weight), self.linear(d, self.query.weight)
+        weights = ((keys[None] + queries[:, None]).tanh_() @ self.score.weight[0]).softmax(1)
+        context = torch.einsum("tib,ibh->tbh", weights, values)
+        both = torch.cat([d, context], 2).flatten(0, 1).index_select(0, real)
+        return self.drop(self.linear(both, self.combine.weight))
+
+
+def _optimisers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
+    rate, decay = config.train.learning_rate, 2 * config.train.l2
+    if config.train.optimizer == "adam":
+        return [torch.optim.Adam(model.parameters(), rate, weight_decay=decay, fused=True)]
+    dense = [weight for name, weight in model.named_parameters() if "embedding" not in name]
+    return [
+        torch.optim.SGD(dense, rate, fused=True),
+        torch.optim.SGD([model.embedding.weight], rate),
+    ]
+
+
+def training(side: str, work: Work, config: Config, folder: Path) -> Round:
+    torch.manual_seed(config.seed)
+    inputs, random, linear = Inputs(folder, "train"), np.random.default_rng(0), trainable(side)
+    captions = [inputs.vocabulary.encode(texts[0]) for texts in inputs.split.captions("en")]
+    lengths, items = np.array(list(map(len, captions))), inputs.items
+    padded = nn.utils.rnn.pad_sequence([torch.tensor([BOS, *ids]) for ids in captions]).to(DEVICE)
+    kind = Mat if work.model == "mat" else Elliott
+    model = kind(len(inputs.vocabulary), items.shape[2], config, linear).to(DEVICE)
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            nn.init.xavier_uniform_(weight)
+    optimisers, size = _optimisers(model, config), config.train.batch_size
+    rounded = torch.autocast(DEVICE.type, torch.bfloat16, config.train.precision == "bfloat16")
+
+    def epoch() -> tuple[int, float]:
+        total, order = (
+            torch.zeros((), device=DEVICE),
+            np.lexsort((random.random(len(items)), lengths)),
+        )
+        for start in random.permutation(range(0, len(order), size)):
+            own = lengths[chosen := order[start : start + size]]
+            real = np.flatnonzero(np.arange(own.max())[:, None] < own)
+            rows, real = (torch.from_numpy(x).to(DEVICE, non_blocking=True) for x in (chosen, real))
+            tokens = padded[: own.max() + 1, rows]
+            with rounded:
+                hidden = model(items[rows], tokens[:-1], real)
+                logits = linear(hidden, model.output.weight, model.output.bias)
+                loss = functional.cross_entropy(logits, tokens[1:].flatten()[real], reduction="sum")
+            model.zero_grad()
+            (loss / size).backward()
+            for optimiser in optimisers:
+                optimiser.step()
+            total += loss.detach()
+        return int(lengths.sum()), total.item() / lengths.sum()
+
+    return epoch

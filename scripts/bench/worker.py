@@ -1,0 +1,66 @@
+"""One side of one work in a process of its own, which does a round for each line that it reads."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Self
+
+from bench.works import MODELS, WORKS
+
+# What mmcap tells glibc for itself. It speeds up PyTorch too.
+_MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+
+
+class Worker:
+    def __init__(self, side: str, work: str, folder: Path, overrides: list[str]) -> None:
+        self._side = side
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "bench.worker", side, work, folder, *overrides],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=(_MALLOC if side.startswith("pytorch") else {}) | dict(os.environ),
+        )
+
+    def ask(self, request: str) -> dict[str, Any]:
+        print(request, file=self._process.stdin, flush=True)
+        if not (reply := self._process.stdout.readline()):
+            raise SystemExit(f"error: the side {self._side} failed; its error is above.")
+        return json.loads(reply)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()
+
+
+def main(side: str, name: str, folder: str, *overrides: str) -> None:
+    work, module = WORKS[name], import_module("bench.peer" if "pytorch" in side else "bench.ours")
+    config, job = MODELS[work.model].load(list(overrides)), None
+    for request in map(str.strip, sys.stdin):
+        if request == "open":
+            make = module.decoding if work.beam else module.training
+            job, reply = make(side, work, config, Path(folder)), {}
+        elif request == "train briefly":
+            module.train_briefly(config, Path(folder))
+            reply = {}
+        elif request == "about":
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            reply = module.about() | {
+                "host_bytes": peak * (1 if sys.platform == "darwin" else 1024)
+            }
+        else:
+            start = time.perf_counter()
+            count, outcome = module.gemm() if request == "gemm" else job()
+            reply = {"count": count, "seconds": time.perf_counter() - start, "outcome": outcome}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,47 @@
+"""What is timed, and what a side of the benchmark gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mmcap.config import Config
+from mmcap.config_files import load_config
+
+# Does the work once. Returns the tokens or images done, and the mean loss or the captions.
+Round = Callable[[], tuple[int, Any]]
+
+
+@dataclass(frozen=True)
+class Model:
+    config: str
+    vocabulary: int
+    features: int
+    objects: int  # the most that an image has
+
+    def load(self, overrides: list[str]) -> Config:
+        return load_config(self.config, ["data.min_count=1", *overrides])
+
+    def flop(self, hidden: int) -> int:
+        """The matmuls that train on one token: output layer, LSTM, and MAT's attention."""
+        return 6 * (hidden * self.vocabulary + (11 if self.objects else 8) * hidden**2)
+
+
+# The papers' sizes. Elliott's vocabulary is that of Multi30K German, and MAT's that of COCO.
+MODELS = {"mlm": Model("elliott/mlm", 5382, 4096, 0), "mat": Model("mat/mat", 8791, 2048, 7)}
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    model: str
+    beam: int | None = None  # None to train
+    seeds: int = 1
+
+
+WORKS = {
+    "mlm": Work("train elliott/mlm", "mlm"),
+    "mat": Work("train mat/mat", "mat"),
+    "beam": Work("decode mat/mat, beam 20", "mat", beam=20),
+    "greedy": Work("decode elliott/mlm, greedy", "mlm", beam=1),
+    "seeds": Work("train 3 seeds of elliott/mlm", "mlm", seeds=3),
+}

@@ -1,0 +1,52 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+from helpers import invoke
+
+import mmcap
+from mmcap.data.store import Dataset
+from mmcap.evaluation.inputs import columns_for
+from mmcap.runs.run import Run
+
+PROGRAM = """
+import sys
+for name in ("mmcap", "flax", "optax", "orbax", "tensorflow"):
+    sys.modules[name] = None  # so that importing it fails
+import json, pathlib, jax, numpy
+
+for folder in map(pathlib.Path, sys.argv[1:]):
+    search = jax.export.deserialize(bytearray((folder / "search.jax").read_bytes()))
+    words = json.loads((folder / "export.json").read_text())["tokens"]
+    inputs, rows = numpy.load(folder / "in.npz"), []
+    for part in (slice(1), slice(1, None)):
+        rows += search.call({name: array[part] for name, array in inputs.items()}).tolist()
+    print(json.dumps([" ".join(words[n] for n in row if n > 3) for row in rows]))
+"""
+
+
+def test_jax_alone_runs_an_export_to_the_same_captions_at_any_batch_size(trained, data, tmp_path):
+    split, expected = Dataset(data).split("test"), []
+    image = split.arrays["image"][split.rows].astype(np.float32)
+    for name, config, beam in (("mat", "mat/mat_adam", 3), ("transfer", "elliott/mlm_to_lm", 1)):
+        run = Run(trained(config))
+        assert "image: float32[batch, " in invoke(
+            "export", run.path, "--out", tmp_path / name, "--beam", beam
+        )
+        if run.source:
+            ids = [run.source.vocabulary.encode(own[0])[:-1] for own in split.captions("en")]
+            inputs = {"source": np.int32([row + [0] * (12 - len(row)) for row in ids])}
+        else:
+            inputs = columns_for(run, split).gather(np.arange(len(split)), 8)
+            inputs["objects"] *= run.marker.scale
+        np.savez(tmp_path / name / "in.npz", **inputs | {"image": image})
+        expected.append([x["caption"] for x in mmcap.generate(run.path, "test", beam=beam)])
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM, tmp_path / "mat", tmp_path / "transfer"],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert list(map(json.loads, done.stdout.splitlines())) == expected
+    assert all(len(set(captions)) > 1 for captions in expected)

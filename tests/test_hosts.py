@@ -1,0 +1,95 @@
+"""Two processes under jax.distributed, on loopback, with two devices each."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import jax
+import pytest
+from helpers import SIZES, TINY, last_state, metrics_of
+from numpy.testing import assert_allclose
+
+import mmcap
+from mmcap import MmcapError, hosts
+
+CONFIG = "elliott/mlm_to_mlm"
+OVERRIDES = TINY | {"model.dropout": 0, "train.max_epochs": 2, "train.optimizer": "sgd"}
+OVERRIDES |= {"data.target": "de", "train.buckets": [[1, 12]]}
+PROGRAM = f"""
+import json, os, signal, sys, mmcap
+from mmcap.data.batches import Columns
+from mmcap.training.feed import Feed
+
+data, run = sys.argv[1:]
+if os.environ["MMCAP_HOST_ID"] == os.environ["SIGNALLED"]:
+    epoch = Feed.epoch
+    Feed.epoch = lambda *arguments: signal.raise_signal(signal.SIGTERM) or epoch(*arguments)
+mmcap.train({CONFIG!r}, data, run, {OVERRIDES!r})
+read, gather = [], Columns.gather
+Columns.gather = lambda self, rows, *rest: read.append(rows.tolist()) or gather(self, rows, *rest)
+scores = mmcap.evaluate(run, "test", metrics=["cider"], out=run + ".json")
+try:
+    mmcap.generate(run, "test", run + ".json/below a file")
+except mmcap.MmcapError as error:
+    print(json.dumps(dict(scores=scores, read=read[-1], error=str(error))))
+"""
+
+
+@pytest.fixture
+def start(data, tmp_path):
+    processes = []
+
+    def both(signalled):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        shared = os.environ | {"MMCAP_COORDINATOR": address, "MMCAP_HOSTS": "2"}
+        for host in "01":
+            with (tmp_path / f"log{host}").open("w") as log:
+                process = subprocess.Popen(
+                    [sys.executable, "-c", PROGRAM, data, tmp_path / "run"],
+                    env=shared | {"MMCAP_HOST_ID": host, "SIGNALLED": signalled},
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
+                )
+            processes.append(process)
+        return processes[-2:]
+
+    yield both
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, data, tmp_path):
+    run, log, (lead, other) = tmp_path / "run", tmp_path / "log0", start(signalled="1")
+    assert lead.wait(300) == -signal.SIGTERM, log.read_text()
+    assert other.wait(120)
+    assert "at step 16. The same command resumes it" in log.read_text()
+
+    printed = [process.communicate(timeout=300)[0] for process in start(signalled="")]
+    assert all("scores" in text for text in printed), log.read_text()
+    first, second = (json.loads(text[text.index('{"scores') :]) for text in printed)
+    assert "resuming" in log.read_text()
+    assert "epoch" not in (tmp_path / "log1").read_text()
+
+    mmcap.train(CONFIG, data, alone := tmp_path / "alone", OVERRIDES)
+    for part in (".", "source"):
+        states = last_state(run / part), last_state(alone / part)
+        jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), *states)
+        assert metrics_of(run / part) == [
+            pytest.approx(line, rel=1e-4) for line in metrics_of(alone / part)
+        ]
+    assert first["scores"] == second["scores"] == mmcap.evaluate(alone, "test", metrics=["cider"])
+    assert json.loads((tmp_path / "run.json").read_text()) == mmcap.generate(alone, "test")
+    assert first["read"] + second["read"] == [*range(SIZES["test"]), 0, 0, 0]
+    assert "run.json" in first["error"] == second["error"]
+
+
+def test_a_coordinator_needs_the_number_of_hosts(monkeypatch):
+    monkeypatch.setenv("MMCAP_COORDINATOR", "127.0.0.1:1")
+    with pytest.raises(MmcapError, match="MMCAP_HOSTS ''"):
+        hosts.connect()
