@@ -44,6 +44,13 @@ def test_a_version_1_run_that_was_interrupted_in_an_epoch_goes_on(tmp_path, caps
     assert [line["train_loss"] for line in metrics_of(run)] == pytest.approx(unbroken, rel=1e-4)
 
 
+def test_an_export_is_described_as_in_version_1(tmp_path):
+    """The artifact itself is not frozen, since JAX refuses old ones."""
+    mmcap.export(FROZEN / "study/runs/all-transfer-seed0", tmp_path)
+    now, then = (json.loads((folder / "export.json").read_text()) for folder in (tmp_path, FROZEN))
+    assert {key: now[key] for key in then} == then
+
+
 def test_version_1_study_results_give_their_table(tmp_path):
     shutil.copytree(FROZEN / "study/scores", tmp_path / "scores")
     rows = mmcap.ablate(FROZEN / "study.yaml", FROZEN / "data", tmp_path)

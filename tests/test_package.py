@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT
@@ -48,16 +49,43 @@ def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(tmp_path):
         assert sum(right) >= 0.9 * len(right)
 
 
-def test_the_benchmark_trains_both_sides_on_the_same_work():
+@pytest.mark.parametrize("work", ["mlm", "mat"])
+def test_the_benchmarks_peer_learns_and_decodes_as_mmcap_does(work, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from bench import ours, peer, workload, works
+
+    model = replace(works.MODELS[work], vocabulary=100, features=8)
+    config = model.load(["model.hidden=16", "train.batch_size=10", "train.buckets=[[8, 30]]"])
+    workload.write(tmp_path, model, {"train": 400, "val": 2, "test": 20})
+    workload.prepare(tmp_path, model)
+    job = (works.WORKS[work], config, tmp_path)
+    (tokens, loss), *others = (
+        side.training(name, *job)()
+        for side, name in ((ours, "mmcap"), (peer, "pytorch"), (peer, "pytorch-onednn"))
+    )
+    assert others[0] == (tokens, pytest.approx(loss, rel=0.1))
+    assert others[1] == pytest.approx(others[0], rel=1e-4)
+    ours.train_briefly(config, tmp_path)
+    job = (works.WORKS["beam" if work == "mat" else "greedy"], config, tmp_path)
+    assert ours.decoding("mmcap", *job)() == peer.decoding("pytorch-onednn", *job)()
+
+
+def test_the_benchmark_runs_where_tensorflow_is_absent(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tensorflow'] = None")
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{tmp_path}" exec {sys.executable} "$@"')
+    python.chmod(0o755)
+    small = ["--works", "mlm", "--rounds", "1", "--captions", "30", "--images", "1"]
     done = subprocess.run(
-        [ROOT / "scripts/benchmark", "--rounds", "1", "--captions", "100", "--json"],
-        env=os.environ | {"PYTHON": sys.executable},
+        [ROOT / "scripts/benchmark", *small, "model.hidden=8", "--out", tmp_path / "out.json"],
+        env=os.environ | {"PYTHON": str(python)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    ours, peer = json.loads(done.stdout)["sides"].values()
-    assert ours["last_loss"] == pytest.approx(peer["last_loss"], rel=0.02)
+    sides = json.loads((tmp_path / "out.json").read_text())["works"]["mlm"]["sides"]
+    assert all(f"| {side} " in done.stdout for side in sides)
+    assert sides["mmcap"]["last_loss"] == pytest.approx(sides["pytorch"]["last_loss"], rel=0.02)
 
 
 def test_the_manual_names_every_public_function_and_config_key():

@@ -41,14 +41,14 @@ class Elliott(Captioner):
     def encode(self, inputs: Inputs) -> tuple[Memory, State]:
         shape = (inputs["tokens"].shape[0], self.config.hidden)
         vectors = {name: layer(inputs[name]) for name, layer in self.project.items()}
-        memory = vectors.pop("image") if self.config.image == "every" else None
+        image = vectors.pop("image") if self.config.image == "every" else None
         first = sum(map(self._drop, vectors.values()), jnp.zeros(shape))
         carries = [
             tuple(jnp.broadcast_to(part, shape) for part in carry) for carry in self.initial_state
         ]
         # `states` reads the first input and `step` its gates; XLA removes the one not in use.
         to_gates = self.layers[0].input_kernel
-        memory = None if memory is None else {"input": memory, "gates": memory @ to_gates}
+        memory = None if image is None else {"input": image, "gates": image @ to_gates}
         return memory, {"carries": carries, "input": first, "gates": first @ to_gates}
 
     def states(

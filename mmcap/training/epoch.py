@@ -47,7 +47,8 @@ def _unstacked(state: TrainState, count: int) -> list[TrainState]:
     if count == 1:
         return [state]
     leaves, structure = jax.tree.flatten(jax.device_get(state))
-    return [devices.replicate(structure.unflatten(own)) for own in zip(*leaves, strict=True)]
+    each = (jax.tree.unflatten(structure, own) for own in zip(*leaves, strict=True))
+    return list(map(devices.replicate, each))
 
 
 def train_epoch(

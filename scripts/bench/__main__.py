@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench import report, workload
+from bench import report, scale, workload
 from bench.compare import compare
 from bench.worker import Worker
 from bench.works import MODELS, WORKS
@@ -20,15 +20,14 @@ def measure(root: Path, options: argparse.Namespace) -> dict[str, Any]:
     for name in options.works.split(","):
         work, folder = WORKS[name], root / WORKS[name].model
         if not folder.exists():
-            images = options.images * (1 if work.model == "mat" else 8)  # greedy search is quick
-            sizes = {"train": options.captions, "val": 2, "test": images}
+            more = 1 if work.model == "mat" else 3  # since the other model is quicker
+            sizes = {"train": options.captions * more, "val": 2, "test": options.images * more**2}
             workload.write(folder, MODELS[work.model], sizes)
             workload.prepare(folder, MODELS[work.model])
-        overrides = [*options.overrides, "data.object_order=file"]
         if work.beam:
-            with Worker("mmcap", name, folder, overrides) as trainer:
+            with Worker("mmcap", name, folder, options.overrides) as trainer:
                 trainer.ask("train briefly")
-        results[name] = compare(name, folder, options.rounds, overrides)
+        results[name] = compare(name, folder, options.rounds, options.overrides)
     return {"processor": report.processor(), "rounds": options.rounds, "works": results}
 
 
@@ -41,11 +40,15 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for both sides")
     parser.add_argument("--works", default=",".join(WORKS), help="what to time")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds")
-    parser.add_argument("--captions", type=int, default=4000, help="trained on in a round")
-    parser.add_argument("--images", type=int, default=512, help="beam-decoded in a round")
+    parser.add_argument("--captions", type=int, default=2000, help="that MAT trains on in a round")
+    parser.add_argument("--images", type=int, default=256, help="that MAT decodes in a round")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--out", type=Path, help="write the JSON here too")
+    parser.add_argument("--scale", action="store_true", help=f"instead: {scale.__doc__}")
     options = parser.parse_args()
+    if options.scale:
+        print(scale.table())
+        return
     if min(options.rounds, options.captions, options.images) < 1:
         parser.error("--rounds, --captions and --images must be at least 1")
     if len(set(works := options.works.split(",")) & WORKS.keys()) < len(works):

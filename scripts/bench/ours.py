@@ -22,7 +22,7 @@ from mmcap.training.epoch import Learner, train_epoch
 from mmcap.training.feed import Feed
 from mmcap.training.step import initial_state
 
-_BRIEF_EPOCHS = 3  # of training, before decoding is timed
+_BRIEF_EPOCHS = 4  # of training, before decoding is timed
 
 
 def _learner(folder: Path, config: Config, data: Dataset) -> Learner:

@@ -9,6 +9,7 @@ from mmcap.config_files import load_config
 
 # Does the work once. Returns the tokens or images done, and the mean loss or the captions.
 Round = Callable[[], tuple[int, Any]]
+_EVERY_WORD_AND_OBJECT = ("data.min_count=1", "data.object_order=file")
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,14 @@ class Model:
     config: str
     vocabulary: int
     features: int
-    objects: int  # the most that an image has
+    objects: int  # of each image
+    overrides: tuple[str, ...] = ()
+
+    def settings(self, overrides: list[str]) -> list[str]:
+        return [*_EVERY_WORD_AND_OBJECT, *self.overrides, *overrides]
 
     def load(self, overrides: list[str]) -> Config:
-        return load_config(self.config, ["data.min_count=1", *overrides])
+        return load_config(self.config, self.settings(overrides))
 
     def flop(self, hidden: int) -> int:
         """The matmuls that train on one token: output layer, LSTM, and MAT's attention."""
@@ -27,7 +32,11 @@ class Model:
 
 
 # The papers' sizes. Elliott's vocabulary is that of Multi30K German, and MAT's that of COCO.
-MODELS = {"mlm": Model("elliott/mlm", 5382, 4096, 0), "mat": Model("mat/mat", 8791, 2048, 7)}
+MODELS = {
+    "mlm": Model("elliott/mlm", 5382, 4096, 0),
+    # The paper's rate can diverge on the generated features. It makes no difference to the time.
+    "mat": Model("mat/mat", 8791, 2048, 7, ("train.learning_rate=0.01",)),
+}
 
 
 @dataclass(frozen=True)
