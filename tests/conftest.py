@@ -6,6 +6,9 @@ from pathlib import Path
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+# Tiny models spend their time compiling, and two test processes already fill two cores.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache/xla")
 
 import pytest

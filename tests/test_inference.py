@@ -84,7 +84,7 @@ def test_the_source_vector_is_the_state_after_the_last_word(trained, data, contr
         words = run.source.vocabulary.encode(sentence)[:-1]
         example = {
             "tokens": [BOS, *words],
-            "image": torch.tensor(split.arrays["image"][split.rows[row]]) / run.source.scale,
+            "image": torch.tensor(split.arrays["image"][split.rows[row]]) / run.source.marker.scale,
         }
         assert_allclose(
             vectors[row],

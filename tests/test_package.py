@@ -32,7 +32,7 @@ def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", program, "demo", "--out", "out"],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "site"), "PATH": ""},
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site"), "PATH": "", "XLA_FLAGS": ""},
         capture_output=True,
         text=True,
     )

@@ -1,9 +1,10 @@
 """Control over the memory layout and precision of matmul operands."""
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
+
+from mmcap import devices
 
 BFLOAT16 = "BF16_BF16_F32"  # rounds the operands only; sums stay float32
 IMPOSSIBLE = -1e30  # the logit of padding; -inf could turn to NaN in a matmul
@@ -11,10 +12,10 @@ WORD_BLOCK = 64  # search reads logits in blocks of this many words, so they are
 
 
 def matmul(a: Float[Array, "rows inner"], b: Float[Array, "inner columns"]) -> Array:
-    """a @ b, at the default matmul precision even on a CPU, where XLA would ignore it."""
-    if jax.config.values["jax_default_matmul_precision"] == BFLOAT16:
-        a, b = (lax.reduce_precision(x, 8, 7).astype(jnp.bfloat16) for x in (a, b))
-    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+    """a @ b. On a CPU, XLA ignores a default precision of bfloat16, so this rounds for it."""
+    if jax.config.values["jax_default_matmul_precision"] == BFLOAT16 and devices.on_cpu():
+        a, b = (lax.reduce_precision(x, 8, 7) for x in (a, b))
+    return a @ b
 
 
 def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:

@@ -1,5 +1,6 @@
 """Timing the sides of one work in turns."""
 
+import platform
 import statistics
 from contextlib import ExitStack
 from pathlib import Path
@@ -39,19 +40,22 @@ def _summary(rounds: Rounds, ours: Rounds, about: dict[str, Any]) -> dict[str, A
     }
 
 
-def _peers(name: str, accelerator: str | None) -> list[str]:
+def _peers(name: str, uses_mkl: bool) -> list[str]:
     if WORKS[name].seeds > 1:
         return ["in-turn"]
-    return ["pytorch"] if accelerator else ["pytorch", "pytorch-onednn"]
+    return ["pytorch", "pytorch-onednn"] if uses_mkl else ["pytorch"]
 
 
 def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[str, Any]:
     work = WORKS[name]
+    config = MODELS[work.model].load(overrides)
     with ExitStack() as stack:
         workers = {"mmcap": stack.enter_context(Worker("mmcap", name, folder, overrides))}
         workers["mmcap"].ask("open")
         accelerator = workers["mmcap"].ask("about")["accelerator"]
-        for side in _peers(name, accelerator):
+        on_x86 = not accelerator and platform.machine().lower() in ("x86_64", "amd64")
+        peers = _peers(name, on_x86 and config.train.precision == "float32")
+        for side in peers:
             workers[side] = stack.enter_context(Worker(side, name, folder, overrides))
             workers[side].ask("open")
             if bool(workers[side].ask("about")["accelerator"]) != bool(accelerator):
@@ -66,11 +70,10 @@ def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[
         }
         gemm = statistics.median(_rates([workers["mmcap"].ask("gemm") for _ in range(4)]))
     if not work.beam:
-        model = MODELS[work.model]
-        flop = model.flop(model.load(overrides).model.hidden)
+        flop = MODELS[work.model].flop(config.model.hidden)
         for summary in sides.values():
             summary["share_of_gemm"] = summary["per_second"]["median"] * flop / gemm
-    fastest = max(_peers(name, accelerator), key=lambda side: sides[side]["per_second"]["median"])
+    fastest = max(peers, key=lambda side: sides[side]["per_second"]["median"])
     return {
         "title": work.title,
         "unit": "images" if work.beam else "tokens",
