@@ -17,7 +17,7 @@ from bench.works import Round, Work
 from mmcap.config import Config
 from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
-_CPU_HYPOTHESES = 640  # a batch, the fastest of 320, 640, 1,280 and 2,560
+_CPU_BATCH = {1: 1280, 20: 16}  # images by beam: the fastest of 320, 640 and 1,280 hypotheses
 _SPECIALS = [PAD, BOS, UNK]
 
 
@@ -125,7 +125,7 @@ def beam_search(decoder: Decoder, items: Tensor, length: int, width: int) -> Ten
 
 def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     inputs, decoder, beam = Inputs(folder, "test"), Decoder(side, folder / "weights.npz"), work.beam
-    size = _CPU_HYPOTHESES // beam if DEVICE.type == "cpu" else config.decode.batch_size
+    size = _CPU_BATCH[beam] if DEVICE.type == "cpu" else config.decode.batch_size
     search = greedy if beam == 1 else beam_search
 
     @torch.inference_mode()
