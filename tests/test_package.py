@@ -55,7 +55,8 @@ def test_the_benchmarks_peer_learns_and_decodes_as_mmcap_does(work, tmp_path, mo
     from bench import ours, peer, workload, works
 
     model = replace(works.MODELS[work], vocabulary=100, features=8)
-    config = model.load(["model.hidden=16", "train.batch_size=10", "train.buckets=[[8, 30]]"])
+    small = ["model.hidden=16", "train.batch_size=10", "train.buckets=[[8, 30]]"]
+    config = model.load([*small, "train.clip_norm=1"])
     workload.write(tmp_path, model, {"train": 400, "val": 2, "test": 20})
     workload.prepare(tmp_path, model)
     job = (works.WORKS[work], config, tmp_path)

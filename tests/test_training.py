@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import jax
 import numpy as np
 import pytest
+from formats import write
 from helpers import SIZES, TINY, as_arguments, contents, invoke, metrics_of, random_model
 from numpy.testing import assert_allclose
 
@@ -153,6 +154,18 @@ def test_the_vocabulary_comes_from_training_alone_and_divergence_stops(scenes, t
     assert "zebra" not in run.vocabulary
     with pytest.raises(MmcapError, match="no checkpoint yet"):
         run.best()
+
+
+def test_the_sgd_recipe_survives_its_first_steps_on_real_captions(real, tmp_path):
+    folder = real / "flickr8k/features"
+    lines = (folder.parent / "Flickr8k.token.txt").read_text().splitlines()[:4000]
+    write(tmp_path / "in/Flickr8k.token.txt", lines)
+    features = {"features": folder / "dinov2-small.npy", "feature_ids": folder / "images.txt"}
+    objects = folder / "dinov2-small-objects.npz"
+    mmcap.prepare("flickr", tmp_path / "in", tmp_path / "data", objects=objects, **features)
+    brief = {"model.hidden": 256, "train.max_epochs": 1, "train.buckets": [[8, 30]]}
+    best = mmcap.train("mat/mat", tmp_path / "data", tmp_path / "run", brief)
+    assert best["train_loss"] < np.log(len(Run(tmp_path / "run").vocabulary))
 
 
 def test_what_exceeds_the_last_bucket_is_cut_and_reported(data, tmp_path, capsys):

@@ -18,6 +18,7 @@ train:
   optimizer: sgd
   learning_rate: 0.1
   halve_below: 0.01
+  clip_norm: 5.0  # the paper names none, but without one this rate diverges
   select: bleu4
   patience: 10
 decode:

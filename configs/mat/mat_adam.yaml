@@ -5,3 +5,4 @@ train:
   optimizer: adam
   learning_rate: 1.0e-3
   halve_below: null
+  clip_norm: null

@@ -8,6 +8,7 @@ overrides:
   train.optimizer: adam
   train.learning_rate: 1.0e-3
   train.halve_below: null
+  train.clip_norm: null
 baselines: [image_only, no_attention]
 seeds: [0, 1, 2]
 metrics: [bleu1, bleu2, bleu3, bleu4, meteor, rouge_l, cider]

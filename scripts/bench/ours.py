@@ -49,7 +49,8 @@ def training(side: str, work: Work, config: Config, folder: Path) -> Round:
 
 def train_briefly(config: Config, folder: Path) -> None:
     """Leave a run, and its weights in a file that the peer can read."""
-    recipe = replace(config.train, optimizer="adam", learning_rate=4e-3, halve_below=None)
+    adam = {"optimizer": "adam", "learning_rate": 4e-3, "halve_below": None, "clip_norm": None}
+    recipe = replace(config.train, **adam)
     brief = replace(config, train=recipe, model=replace(config.model, dropout=0))
     learner = _learner(folder / "trained", brief, Dataset(folder / "data"))
     for _ in range(_BRIEF_EPOCHS):

@@ -18,10 +18,9 @@ class Model:
     vocabulary: int
     features: int
     objects: int  # of each image
-    overrides: tuple[str, ...] = ()
 
     def settings(self, overrides: list[str]) -> list[str]:
-        return [*_EVERY_WORD_AND_OBJECT, *self.overrides, *overrides]
+        return [*_EVERY_WORD_AND_OBJECT, *overrides]
 
     def load(self, overrides: list[str]) -> Config:
         return load_config(self.config, self.settings(overrides))
@@ -34,8 +33,7 @@ class Model:
 # The papers' sizes. Elliott's vocabulary is that of Multi30K German, and MAT's that of COCO.
 MODELS = {
     "mlm": Model("elliott/mlm", 5382, 4096, 0),
-    # The paper's rate can diverge on the generated features. It makes no difference to the time.
-    "mat": Model("mat/mat", 8791, 2048, 7, ("train.learning_rate=0.01",)),
+    "mat": Model("mat/mat", 8791, 2048, 7),
 }
 
 

@@ -74,6 +74,16 @@ def _optimisers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]
     ]
 
 
+def _clip(model: nn.Module, fused: torch.optim.Optimizer, limit: float) -> None:
+    """The fused optimiser divides by `grad_scale` as it goes, which saves a pass."""
+    if (words := model.embedding.weight).grad.is_sparse:
+        words.grad = words.grad.coalesce()
+    grads = [w.grad.values() if w.grad.is_sparse else w.grad for w in model.parameters()]
+    fused.grad_scale = (nn.utils.get_total_norm(grads, foreach=True) / limit).clamp_(min=1)
+    if words.grad.is_sparse:
+        words.grad.values().div_(fused.grad_scale)
+
+
 def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     torch.manual_seed(config.seed)
     inputs, random, linear = Inputs(folder, "train"), np.random.default_rng(0), trainable(side)
@@ -104,6 +114,8 @@ def training(side: str, work: Work, config: Config, folder: Path) -> Round:
                 loss = functional.cross_entropy(logits, tokens[1:].flatten()[real], reduction="sum")
             model.zero_grad()
             (loss / size).backward()
+            if config.train.clip_norm:
+                _clip(model, optimisers[0], config.train.clip_norm)
             for optimiser in optimisers:
                 optimiser.step()
             total += loss.detach()
