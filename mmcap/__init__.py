@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mmcap.inference.generate import generate
     from mmcap.inference.inspect import inspect
     from mmcap.inference.logprob import logprob
+    from mmcap.inference.translate import translate
     from mmcap.training.train import train
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "score",
     "to_tfds",
     "train",
+    "translate",
 ]
 
 # Imported on first use, since JAX takes seconds to load.
@@ -51,6 +53,7 @@ _HOMES = {
     "score": "evaluation",
     "to_tfds": "data",
     "train": "training",
+    "translate": "inference",
 }
 
 if not TYPE_CHECKING:

@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
 )
 from pydantic.dataclasses import dataclass
@@ -22,8 +23,11 @@ Bucket = tuple[PositiveInt, PositiveInt]  # items (objects and the whole image),
 @dataclass(frozen=True, config=STRICT)
 class DataConfig:
     target: str | None = None
+    more_targets: tuple[str, ...] = ()
     source: str | None = None
-    pairing: Literal["random", "aligned"] = "random"
+    pairing: Literal["random", "aligned", "translations"] = "random"
+    subwords: PositiveInt | None = None
+    lowercase: bool = False
     min_count: PositiveInt = 3
     rare_words: Literal["drop", "unk"] = "drop"
     max_words: PositiveInt = 128
@@ -31,6 +35,22 @@ class DataConfig:
     object_threshold: NonNegativeFloat = 0.5
     max_objects: PositiveInt = 7
     object_order: Literal["score", "area", "position", "random", "file"] = "score"
+    drop_source: Share = 0.0
+    drop_image: Share = 0.0
+    mask_source: Share = 0.0
+
+    @field_validator("more_targets", mode="before")
+    @classmethod
+    def _codes(cls, given: Any) -> Any:
+        codes = given.split(",") if isinstance(given, str) else given or ()
+        return [str(code).strip().lower() for code in codes] if type(codes) is list else codes
+
+    @field_validator("drop_image")
+    @classmethod
+    def _never_both(cls, share: float, known: ValidationInfo) -> float:
+        if share + known.data.get("drop_source", 0) > 1:
+            raise ValueError("no example loses both inputs, so the two shares cannot exceed 1")
+        return share
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -38,6 +58,7 @@ class ElliottConfig:
     kind: Literal["elliott"] = "elliott"
     hidden: PositiveInt = 256
     dropout: Share = 0.5
+    tied: bool = False
     image: Literal["none", "first", "every"] = "first"
     cell: Literal["lstm", "gru"] = "lstm"
     layers: PositiveInt = 1
@@ -48,12 +69,37 @@ class MatConfig:
     kind: Literal["mat"] = "mat"
     hidden: PositiveInt = 512
     dropout: Share = 0.5
+    tied: bool = False
     objects: bool = True
     attention: bool = True
     shared_lstm: bool = False
 
 
-ModelConfig = ElliottConfig | MatConfig
+@dataclass(frozen=True, config=STRICT)
+class TranslatorConfig:
+    kind: Literal["translator"] = "translator"
+    heads: PositiveInt = 4
+    hidden: Annotated[PositiveInt, Field(validate_default=True)] = 256
+    dropout: Share = 0.3
+    tied: bool = True
+    layers: PositiveInt = 2
+    words: bool = True
+    objects: bool = True
+    image: bool = True
+
+    @field_validator("hidden")
+    @classmethod
+    def _divides(cls, hidden: int, known: ValidationInfo) -> int:
+        if hidden % 2 or hidden % known.data.get("heads", 1):
+            raise ValueError("it must be even, and a multiple of model.heads")
+        return hidden
+
+
+ModelConfig = ElliottConfig | MatConfig | TranslatorConfig
+Selectable = Literal[
+    "bleu1", "bleu2", "bleu3", "bleu4", "meteor", "rouge_l", "cider", "spice",
+    "chrf", "sacrebleu", "moses_bleu", "perplexity",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -61,12 +107,18 @@ class TrainConfig:
     batch_size: PositiveInt = 100
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: PositiveFloat = 1e-3
+    warmup_steps: NonNegativeInt = 0
+    decay: Literal["none", "linear", "cosine", "inverse_sqrt"] = "none"
     halve_below: Share | None = None
     precision: Literal["float32", "bfloat16"] = "float32"
     clip_norm: PositiveFloat | None = None
     l2: NonNegativeFloat = 0.0
+    weight_decay: NonNegativeFloat = 0.0
+    label_smoothing: Share = 0.0
+    average: Share | None = None
+    self_critical: Annotated[int, Field(ge=2)] | None = None
     max_epochs: PositiveInt = 100
-    select: Literal["bleu4", "cider", "perplexity"] = "bleu4"
+    select: Selectable = "bleu4"
     patience: PositiveInt = 10
     validation_beam: PositiveInt = 1
     buckets: Annotated[tuple[Bucket, ...], Field(min_length=1)] | None = None
@@ -86,7 +138,17 @@ class DecodeConfig:
     beam: PositiveInt = 1
     max_length: PositiveInt = 30
     length_penalty: NonNegativeFloat = 0.0
+    no_repeat: NonNegativeInt = 0
     batch_size: PositiveInt = 512
+
+
+@dataclass(frozen=True, config=STRICT)
+class Sampling:
+    """Options of a command, which no config holds."""
+
+    temperature: PositiveFloat = 1.0
+    top_k: PositiveInt | None = None
+    seed: NonNegativeInt = 0
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -107,9 +169,14 @@ class Config:
         return self.data.target
 
     @property
+    def targets(self) -> tuple[str, ...]:
+        """Every language that the model writes."""
+        return (self.language, *self.data.more_targets)
+
+    @property
     def languages(self) -> tuple[str, ...]:
-        """The target language, and any that the model reads."""
-        return tuple(filter(None, (self.data.target, self.data.source)))
+        """The first target language, and any other that the model reads."""
+        return tuple(dict.fromkeys(filter(None, (self.data.target, self.data.source))))
 
 
 def flatten(config: Config) -> dict[str, Any]:

@@ -11,15 +11,13 @@ from ruamel.yaml import YAML
 
 from mmcap.config import Config, ModelConfig, flatten
 from mmcap.errors import MmcapError, unknown
-from mmcap.files import PathLike
+from mmcap.files import PathLike, shipped_folder
 from mmcap.schema import validate
 from mmcap.yaml_files import parse_yaml, read_yaml
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
-_PACKAGE = Path(__file__).parent
-# A wheel carries the configs inside the package; a checkout has them beside it.
-SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+SHIPPED = shipped_folder("configs")
 
 
 def shipped_names() -> list[str]:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -113,6 +113,17 @@ def suffix_of(path: Path) -> str:
 def listing(folder: Path) -> list[Path]:
     """What a folder holds, in order, less the hidden files that systems leave there."""
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def as_paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
+    """One path or several, as a list."""
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+
+
+def shipped_folder(name: str) -> Path:
+    """A wheel carries the configs and checkpoints inside the package, and a checkout beside it."""
+    package = Path(__file__).parent
+    return package / name if (package / name).is_dir() else package.parent / name
 
 
 def is_vacant(path: Path) -> bool:

@@ -64,6 +64,11 @@ def largest(number: int) -> int:
     return int(joined(np.array([number], np.int32)).max())
 
 
+def summed(number: float) -> float:
+    """The sum of the hosts' numbers. They travel as bytes, since JAX would round them."""
+    return float(joined(np.array([number], np.float64).view(np.uint8)).view(np.float64).sum())
+
+
 def on_lead(write: Callable[..., object], *arguments: Any) -> None:
     """Have the lead call `write` while the others wait. If it fails, they all do."""
     if jax.process_count() == 1:

@@ -8,14 +8,14 @@ from mmcap.files import read_json, write_json
 
 
 def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """Read the JSON file that marks one of our stored formats."""
+    """Read the JSON file that marks one of our stored formats, of this version or an earlier."""
     content = read_json(path) if path.is_file() else None
     if not isinstance(content, dict) or content.get("format") != f"mmcap {kind}":
         raise MmcapError(f"{path.parent} is not an mmcap {kind}: it has no valid {path.name}.")
-    if content.get("version") != version:
+    if content.get("version") not in range(1, version + 1):
         raise MmcapError(
             f"{path} has format version {content.get('version')!r:.20}, and this release reads "
-            f"version {version}. Upgrade mmcap."
+            f"up to version {version}. Upgrade mmcap."
         )
     return content
 

@@ -73,8 +73,10 @@ def contents(folder):
 
 def random_model(name, *overrides, image_width=5, words=WORDS):
     """A shipped model, small, with every parameter random, and a batch for it."""
-    config = load_config(name, ["model.hidden=6", *overrides])
-    widths = {"image": image_width, "objects": 5, "source_vector": 4}
+    config = load_config(
+        name, ["model.hidden=8" if "translator" in name else "model.hidden=6", *overrides]
+    )
+    widths = {"image": image_width, "objects": 5, "source_vector": 4, "source": 1, "language": 2}
     model = build_model(config, words, {key: widths[key] for key in declared_inputs(config)})
     random = np.random.default_rng(0)
 
@@ -89,6 +91,8 @@ def random_model(name, *overrides, image_width=5, words=WORDS):
         "objects": normal(4, 3, 5),
         "object_count": np.array([3, 0, 1, 2], np.int32),
         "source_vector": normal(4, 4),
+        "source": np.int32([[4, 6, 5, 2], [2, 0, 0, 0], [5, 2, 0, 0], [6, 3, 2, 0]]),
+        "language": np.int32([0, 1, 1, 0]),
         "tokens": np.hstack([np.ones((4, 1), np.int32), targets[:, :-1]]),
         "targets": targets,
         "weights": (np.arange(5) < np.array([[5], [2], [0], [4]])).astype(np.float32),

@@ -184,7 +184,7 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("run.json", {"version": 2, "data": None}, "version 2.*Upgrade"),
+        ("run.json", {"version": 3, "data": None}, "version 3.*Upgrade"),
         ("run.json", {"widths": {"image": "wide"}}, r"widths\.image"),
         ("run.json", {"widths": {}}, "do not belong together"),
         ("vocabulary.json", {"words": ["ein"]}, "do not belong together"),

@@ -15,7 +15,9 @@ from numpy.testing import assert_allclose
 import mmcap
 from mmcap import MmcapError
 from mmcap.data.store import Dataset
-from mmcap.evaluation.inputs import columns_for, derangement, shuffled
+from mmcap.evaluation.controls import Controls, derangement
+from mmcap.evaluation.inputs import columns_for
+from mmcap.evaluation.task import task_for
 from mmcap.runs.run import Run
 from mmcap.text.vocabulary import BOS
 
@@ -66,6 +68,10 @@ def test_no_image_keeps_its_own_input(count, seed):
     assert (moved != np.arange(count)).all()
 
 
+def shuffled(run, split, control, seed):
+    return Controls(control).apply(split, task_for(run.config, split), seed)
+
+
 def test_the_image_and_its_objects_move_together(trained, data):
     run, split, images = Run(trained(MAT)), Dataset(data).split("test"), np.arange(SIZES["test"])
     moved = columns_for(run, shuffled(run, split, "image", 0)).gather(images, 3)
@@ -77,7 +83,7 @@ def test_the_image_and_its_objects_move_together(trained, data):
 def test_the_source_vector_is_the_state_after_the_last_word(trained, data, control):
     run, split = Run(trained(TRANSFER)), Dataset(data).split("test")
     split = shuffled(run, split, control, 0) if control else split
-    vectors = columns_for(run, split).sources.vectors
+    vectors = columns_for(run, split).sources.sentences
     params = tree.map(lambda x: torch.tensor(np.array(x)), run.source.best().params)
     params |= {"output_kernel": torch.eye(32), "output_bias": 0}  # so that the logits are h
     for row, (sentence,) in enumerate(split.captions("en")[:3]):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,9 +31,9 @@ def stepwise(model, params, batch):
     return jnp.hstack(logits), None if weights is None else jnp.hstack(attention)
 
 
-def weighted_loss(model):
+def weighted_loss(model, smoothing=0.0):
     def loss(params, batch):
-        return jnp.sum(model.apply({"params": params}, batch) * batch["weights"])
+        return jnp.sum(model.apply({"params": params}, batch, smoothing) * batch["weights"])
 
     return jax.jit(jax.value_and_grad(loss))
 
@@ -48,34 +50,54 @@ def weighted_loss(model):
         ("mat/mat", 7),
         ("mat/no_attention", 5),
         ("mat/image_only", 5),
+        ("elliott/mlm model.tied=true train.label_smoothing=0.2", 5),
+        ("mat/mat model.tied=true", 5),
+        ("translator/multimodal train.label_smoothing=0.1", 7),
+        ("translator/text model.layers=1 model.heads=2 model.tied=false", 5),
+        ("translator/multimodal model.layers=1 model.words=false model.image=false", 5),
+        ("translator/multimodal model.layers=1 model.objects=false", 5),
     ],
 )
 def test_logits_loss_and_gradients_equal_pytorch(arguments, image_width):
     model, params, batch = random_model(*arguments.split(), image_width=image_width)
     theirs = jax.tree.map(lambda x: torch.tensor(np.array(x, float), requires_grad=True), params)
-    rows, expected = oracles.run(model.config, theirs, batch)
+    smoothing = float(arguments.partition("label_smoothing=")[2] or 0)
+    rows, expected = oracles.run(model.config, theirs, batch, smoothing)
     expected.backward()
 
-    loss, grads = weighted_loss(model)(params, batch)
+    loss, grads = weighted_loss(model, smoothing)(params, batch)
     assert_allclose(loss, expected.item(), rtol=1e-5)
     jax.tree.map(lambda ours, oracle: assert_allclose(ours, oracle.grad, **CLOSE), grads, theirs)
     logits, attention = jax.jit(stepwise, static_argnums=0)(model, params, batch)
     for row, (own_logits, own_attention) in enumerate(rows):
         assert_allclose(logits[row], own_logits.detach(), **CLOSE)
         if own_attention:
-            items = batch["object_count"][row] + 1
-            assert_allclose(attention[row, :, :items], torch.stack(own_attention).detach(), **CLOSE)
-            assert not attention[row, :, items:].any()
+            real = attention[row].any(axis=0)  # padding has no weight at all
+            assert_allclose(attention[row][:, real], torch.stack(own_attention).detach(), **CLOSE)
 
 
-def test_padding_the_objects_changes_nothing():
-    model, params, batch = random_model("mat/mat")
+@pytest.mark.parametrize("name", ["mat/mat", "translator/multimodal"])
+def test_padding_the_objects_and_the_source_changes_nothing(name):
+    model, params, batch = random_model(name)
     results = []
     for width in (5, 15):
         objects = np.pad(batch["objects"], ((0, 0), (0, width - 3), (0, 0)), constant_values=9.0)
-        results.append(weighted_loss(model)(params, batch | {"objects": objects}))
+        source = np.pad(batch["source"], ((0, 0), (0, width - 4)))
+        results.append(weighted_loss(model)(params, batch | {"objects": objects, "source": source}))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
     jax.tree.map(lambda a, b: assert_allclose(a, b, **CLOSE), *results)
+
+
+def test_an_input_that_training_hides_equals_one_that_is_absent():
+    model, params, batch = random_model("translator/multimodal", "model.layers=1")
+    losses = partial(jax.jit(model.apply), {"params": params})
+    for hidden, absent in (
+        ({"blind": np.ones(4, bool)}, {"image", "objects", "object_count"}),
+        ({"source": 0 * batch["source"]}, {"source"}),
+    ):
+        without = losses({name: x for name, x in batch.items() if name not in absent})
+        assert_allclose(losses(batch | hidden), without, **CLOSE)
+        assert np.abs(losses(batch) - without).max() > 0.01
 
 
 def test_objects_and_image_of_one_width_share_their_linear_map():

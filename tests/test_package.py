@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT
 
 import mmcap
-from mmcap.config import Config, ElliottConfig, MatConfig, flatten
+from mmcap.config import Config, ElliottConfig, MatConfig, TranslatorConfig, flatten
 
 
 def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(tmp_path):
@@ -94,5 +94,5 @@ def test_the_manual_names_every_public_function_and_config_key():
     for name in mmcap.__all__:
         assert getattr(mmcap, name)
         assert f"`{name}" in api
-    for model in (ElliottConfig(), MatConfig()):
+    for model in (ElliottConfig(), MatConfig(), TranslatorConfig()):
         assert [key for key in flatten(Config(model=model)) if f"`{key}`" not in keys] == []

@@ -8,19 +8,19 @@ import pytest
 from helpers import random_model
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mmcap.config import DecodeConfig
-from mmcap.decoding.decoder import decode
-from mmcap.decoding.search import beam_search, greedy
+from mmcap.config import DecodeConfig, Sampling
+from mmcap.decoding.decoder import Search, decode
+from mmcap.decoding.search import beam_search, greedy, sample
 from mmcap.decoding.top_k import plain_top_k, top_k
 from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
-MODELS = ["elliott/mlm_to_mlm", "mat/mat"]
+MODELS = ["elliott/mlm_to_mlm", "mat/mat", "translator/multimodal"]
 
 
 def search(model, params, batch, n_best=None, slots=3, **settings):
     inputs = batch | {"tokens": batch["tokens"][:, :1]}
-    run = jax.jit(partial(decode, model, DecodeConfig(**settings), n_best, False, slots))
-    return run(model.for_search(params), inputs)
+    run = jax.jit(partial(decode, [model], Search(DecodeConfig(**settings), n_best), slots))
+    return run([model.for_search(params)], [inputs])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -119,3 +119,60 @@ def test_the_search_stops_once_nothing_can_win():
     jax.effects_barrier()
     assert found.tokens[0, 0, :2].tolist() == [4, EOS]
     assert len(calls) == 2
+
+
+def test_an_ensemble_scores_each_token_by_the_mean_of_its_members_probabilities():
+    members = [random_model("mat/mat"), random_model("elliott/mlm")]
+    models, batch = [model for model, _, _ in members], members[0][2]
+    run = jax.jit(partial(decode, models, Search(DecodeConfig(beam=3, max_length=5), 1), None))
+    inputs = batch | {"tokens": batch["tokens"][:, :1]}
+    found = run([model.for_search(params) for model, params, _ in members], [inputs] * 2)
+    targets = np.array(found["tokens"][:, 0])
+    forced = batch | {"targets": targets, "tokens": np.insert(targets[:, :-1], 0, BOS, axis=1)}
+    each = [np.exp(-model.apply({"params": params}, forced)) for model, params, _ in members]
+    expected = (np.log(np.mean(each, axis=0)) * (targets != PAD)).sum(axis=1)
+    assert_allclose(found["scores"][:, 0], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("temperature", "k"), [(1, None), (0.5, None), (2, 3)])
+def test_samples_follow_the_distribution(temperature, k):
+    row = np.full(150, -30.0)
+    row[[UNK, EOS, 5, 63, 64, 149]] = 3, 0, 1, 0.5, -1, 1.5
+    draws = jnp.asarray(np.random.default_rng(0).random((1, 20_000, 1, 2), np.float32))
+    found = sample(*by_position(row)[:2], draws, Sampling(temperature, k))
+    odds = np.exp(row / temperature)
+    odds[[UNK, EOS, 64] if k else UNK] = 0
+    tokens = np.ravel(found.tokens)
+    assert_allclose(np.bincount(tokens, minlength=150) / 20_000, odds / odds.sum(), atol=0.01)
+    assert_allclose(found.scores[0], (row - np.log(np.exp(row).sum()))[tokens], atol=1e-5)
+
+
+def test_sampling_a_few_images_at_a_time_changes_nothing():
+    step, _, _ = by_position([0, 0, 0, 0, 1, 1, 1])
+    draws = jnp.asarray(np.random.default_rng(0).random((7, 3, 6, 2), np.float32))
+    whole, slots = (sample(step, jnp.zeros((7, 1), int), draws, Sampling(), n) for n in (None, 2))
+    jax.tree.map(assert_array_equal, whole, slots)
+    for row in whole.tokens.reshape(-1, 6).tolist():
+        assert EOS not in row or set(row[row.index(EOS) + 1 :]) <= {PAD}
+
+
+@pytest.mark.parametrize("n", [1, 2, 3])
+def test_blocking_finds_the_best_sentence_that_repeats_no_n_gram(n):
+    rows = [[0, 0, -40, 0, 3 + 0.01 * t, 2.2, 1.3 - 0.1 * t, 0, -1] for t in range(5)]
+    rows.append([0, 0, 40, 0, 0, 0, 0, 0, 0])
+    log_probs = np.array(jax.nn.log_softmax(jnp.array(rows, jnp.float32)))
+
+    def repeats(words):
+        grams = [tuple(words[at : at + n]) for at in range(len(words) - n + 1)]
+        return len(set(grams)) < len(grams)
+
+    allowed = [words for words in product(range(4, 9), repeat=5) if not repeats(words)]
+    best = max(log_probs[range(5), words].sum() for words in allowed)
+    steps = by_position(*rows)
+    by_beam = beam_search(*steps, 6, 200, no_repeat=n)
+    assert by_beam.scores[0, 0] == pytest.approx(best, rel=1e-5)
+    draws = jnp.asarray(np.random.default_rng(0).random((1, 9, 6, 2), np.float32))
+    samples = sample(*steps[:2], draws, Sampling(), no_repeat=n).tokens[0]
+    found = [by_beam.tokens[0, 0], greedy(*steps, 6, no_repeat=n)[0, 0], *samples]
+    assert all(tuple(tokens[:5].tolist()) in allowed for tokens in found)
+    assert repeats(greedy(*steps, 6)[0, 0].tolist())

@@ -18,13 +18,14 @@ from mmcap.cli import (
     score,
     to_tfds,
     train,
+    translate,
 )
 from mmcap.errors import MmcapError
 from mmcap.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in (
-    *(demo, prepare, inspect, train, generate, evaluate),
+    *(demo, prepare, inspect, train, generate, translate, evaluate),
     *(score, logprob, ablate, export, to_tfds),
 ):
     app.command(module.__name__.rpartition(".")[2].replace("_", "-"))(module.command)

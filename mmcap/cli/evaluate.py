@@ -9,14 +9,23 @@ from mmcap.cli.output import print_scores
 
 
 def command(
-    run: options.Run,
+    run: options.Runs,
     split: options.Split,
     data: options.OtherData = None,
+    lang: options.Lang = None,
+    without: options.Without = None,
     beam: options.Beam = None,
     length_penalty: options.LengthPenalty = None,
+    no_repeat: options.NoRepeat = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    seed: options.Seed = None,
     batch_size: options.BatchSize = None,
     shuffle: Annotated[
         str | None, Option(help="A control: give each image another's image or source.")
+    ] = None,
+    mask_source: Annotated[
+        float | None, Option(help="A control: hide this share of the source words.")
     ] = None,
     metrics: options.Metrics = None,
     lowercase: options.Lowercase = False,
@@ -32,10 +41,17 @@ def command(
         run,
         split,
         data=data,
+        lang=lang,
+        without=without,
         beam=beam,
         length_penalty=length_penalty,
+        no_repeat=no_repeat,
+        temperature=temperature,
+        top_k=top_k,
+        seed=seed,
         batch_size=batch_size,
         shuffle=shuffle,
+        mask_source=mask_source,
         metrics=metrics,
         lowercase=lowercase,
         idf=idf,

@@ -16,7 +16,7 @@ def _print_run(run: dict[str, Any]) -> None:
     config = run["config"]
     reads = ", ".join(f"{name} ({width:,})" for name, width in run["inputs"].items()) or "nothing"
     print(f"model: {config['model.kind']}, {run['parameters']:,} parameters")
-    print(f"reads {reads}; writes {config['data.target']}")
+    print(f"reads {reads}; writes {'; '.join(run['tasks']) or config['data.target']}")
     print("vocabulary:", ", ".join(f"{lang} {n:,} words" for lang, n in run["words"].items()))
     best = "; the best is {epoch}, with validation BLEU-4 {val_bleu4:.2f} and CIDEr {val_cider:.2f}"
     print(f"epochs: {run['epochs']}{best.format(**run['best']) if run['best'] else ''}")

@@ -13,8 +13,12 @@ def command(
     split: options.Split,
     out: Annotated[Path, Option(help="The JSON file to write.")],
     data: options.OtherData = None,
+    lang: options.Lang = None,
+    without: options.Without = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Write the log-probability of given captions, for each token and each sentence."""
-    results = mmcap.logprob(run, captions, split, out, data=data, overwrite=overwrite)
+    results = mmcap.logprob(
+        run, captions, split, out, data=data, lang=lang, without=without, overwrite=overwrite
+    )
     print(f"wrote the log-probabilities of {len(results):,} captions to {out}")

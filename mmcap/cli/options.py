@@ -5,7 +5,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Run = Annotated[Path, Argument(help="A folder made by `mmcap train`.")]
+Run = Annotated[Path, Argument(help="A folder made by `mmcap train`, or a shipped model's name.")]
+Runs = Annotated[
+    list[Path],
+    Argument(metavar="RUN...", help="A run's folder or a shipped name. Several form an ensemble."),
+]
+Lang = Annotated[str | None, Option(help="The language to write, of those that the run knows.")]
+Without = Annotated[str | None, Option(help="Withhold an input of a translator: image or source.")]
 Split = Annotated[str, Option(help="train, val, test, or another split of the data set.")]
 Data = Annotated[Path, Option(help="A data set made by `mmcap prepare`.")]
 OtherData = Annotated[Path | None, Option(help="A data set other than the one trained on.")]
@@ -18,6 +24,10 @@ Beam = Annotated[int | None, Option(min=1, help="Beam width; 1 is greedy. Defaul
 LengthPenalty = Annotated[
     float | None, Option(min=0, help="Rank by log-probability / length to this power.")
 ]
+NoRepeat = Annotated[int | None, Option(min=0, help="Never repeat an n-gram of this many tokens.")]
+Temperature = Annotated[float | None, Option(help="Sample at this temperature, and do not search.")]
+TopK = Annotated[int | None, Option(min=1, help="Sample from this many likeliest tokens.")]
+Seed = Annotated[int | None, Option(min=0, help="Sample with this seed. Default: 0.")]
 BatchSize = Annotated[int | None, Option(min=1, help="Images decoded at once.")]
 Metrics = Annotated[str | None, Option(help="Metrics with commas, as in bleu4,cider,meteor.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

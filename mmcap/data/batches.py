@@ -13,13 +13,23 @@ from mmcap.text.vocabulary import BOS, Vocabulary
 Batch = dict[str, np.ndarray]
 Rows = Int[np.ndarray, " batch"]
 FILLER = -1  # stands for a row that only pads the batch
+FEATURES = frozenset({"image", "objects"})
+# What a training batch can hold.
+COLUMNS: dict[str, type] = {
+    **dict.fromkeys(("image", "objects", "source_vector", "weights"), np.float32),
+    **dict.fromkeys(("object_count", "source", "language", "tokens", "targets"), np.int32),
+    "blind": np.bool_,  # the rows whose features are hidden
+    "prompt": np.int32,  # in self-critical training, the row's lesson and image
+}
+
+_WIDTH_STEP = 8
 
 
 @dataclass(frozen=True)
 class Sources:
-    """The source model's vector for every source sentence, grouped by image."""
+    """Every source sentence, grouped by image: its tokens, or the source model's vector."""
 
-    vectors: Float[np.ndarray, "sentences width"]
+    sentences: Ragged | Float[np.ndarray, "sentences width"]
     offsets: Int[np.ndarray, " images+1"]
 
 
@@ -33,6 +43,7 @@ class Columns:
     objects: Ragged | None = None
     sources: Sources | None = None
     scale: float = 1.0  # image and object features are divided by it
+    language: int = 0  # the place of the language to write among the model's
 
     @property
     def items(self) -> Int[np.ndarray, " images"]:
@@ -40,6 +51,17 @@ class Columns:
         if self.objects is None or "objects" not in self.inputs:
             return np.ones(len(self.rows), np.int64)
         return self.objects.lengths + 1
+
+    @property
+    def sees(self) -> bool:
+        return bool(self.inputs & FEATURES)
+
+    @property
+    def source_lengths(self) -> Int[np.ndarray, " images"]:
+        """The tokens in each image's longest source sentence, where the model reads tokens."""
+        if self.sources is None or not isinstance(self.sources.sentences, Ragged):
+            return np.zeros(len(self.rows), np.int64)
+        return np.maximum.reduceat(self.sources.sentences.lengths, self.sources.offsets[:-1])
 
     def _objects(self, objects: Ragged, images: Rows, width: int) -> tuple[np.ndarray, np.ndarray]:
         rows, real = objects.pad(images, width)
@@ -64,18 +86,27 @@ class Columns:
         rows = self.objects.values[self.objects.offsets[image] : self.objects.offsets[image + 1]]
         return [{key: array[row].tolist() for key, array in known.items()} for row in rows]
 
-    def gather(self, images: Rows, items: int, sentences: Rows | int = 0) -> Batch:
-        """The inputs of these images. `sentences` picks among an image's source sentences."""
+    def gather(self, images: Rows, items: int, sentences: Rows | int = 0, words: int = 0) -> Batch:
+        """The inputs of these images.
+
+        `sentences` picks among an image's source sentences, which are cut or padded to `words`.
+        """
         batch = {}
         if "image" in self.inputs:
             batch["image"] = self._image(images)
         if "objects" in self.inputs and self.objects is not None:
             batch["objects"], batch["object_count"] = self._objects(self.objects, images, items - 1)
-        for name in batch.keys() & {"image", "objects"}:
+        for name in batch.keys() & FEATURES:
             batch[name] /= self.scale
         if self.sources is not None:
             first, stop = self.sources.offsets[images], self.sources.offsets[images + 1]
-            batch["source_vector"] = self.sources.vectors[first + sentences % (stop - first)]
+            known, chosen = self.sources.sentences, first + sentences % (stop - first)
+            if isinstance(known, Ragged):
+                batch["source"] = known.pad(chosen, words)[0]
+            else:
+                batch["source_vector"] = known[chosen]
+        if "language" in self.inputs:
+            batch["language"] = np.full(len(images), self.language, np.int32)
         return batch
 
 
@@ -97,6 +128,16 @@ class Examples:
         return len(self.images)
 
 
+def shifted(targets: Int[np.ndarray, "batch steps"]) -> Int[np.ndarray, "batch steps"]:
+    """What the model reads before each target: BOS, and then the target before."""
+    return np.concatenate([np.full_like(targets[:, :1], BOS), targets[:, :-1]], axis=1)
+
+
+def common_width(longest: int) -> int:
+    """A width that holds this many tokens, out of few, since each is a shape to compile."""
+    return max(2 * _WIDTH_STEP, int(longest + -longest % _WIDTH_STEP))
+
+
 def build_batch(
     columns: Columns,
     examples: Examples,
@@ -105,12 +146,15 @@ def build_batch(
     steps: int,
     sentences: Rows | int = 0,
 ) -> Batch:
-    """A teacher-forced batch. Padding tokens and FILLER rows have weight zero."""
+    """A teacher-forced batch. Padding tokens and FILLER rows have weight zero.
+
+    Source sentences take the same number of steps, so that they add no shapes to compile.
+    """
     real, rows = rows != FILLER, np.maximum(rows, 0)
     targets, present = examples.tokens.pad(rows, steps)
     return {
-        **columns.gather(examples.images[rows], items, sentences),
-        "tokens": np.concatenate([np.full_like(targets[:, :1], BOS), targets[:, :-1]], axis=1),
+        **columns.gather(examples.images[rows], items, sentences, steps),
+        "tokens": shifted(targets),
         "targets": targets,
         "weights": (present & real[:, None]).astype(np.float32),
     }

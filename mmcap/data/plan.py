@@ -25,7 +25,9 @@ def _chunk(values: np.ndarray, batch_size: int, filler: int) -> np.ndarray:
     return padded.reshape(-1, batch_size)
 
 
-def fastest_steps(lengths: Int[np.ndarray, " examples"], batch_size: int) -> list[int]:
+def fastest_steps(
+    lengths: Int[np.ndarray, " examples"], batch_size: int, compile_cost: int = 1
+) -> list[int]:
     """The bucket lengths that cost least in padding and compiling, by dynamic programming."""
     needs, counts = np.unique(_chunk(np.sort(lengths), batch_size, 0)[:, -1], return_counts=True)
     rows = np.concatenate([[0], np.cumsum(counts)]) * batch_size
@@ -34,7 +36,10 @@ def fastest_steps(lengths: Int[np.ndarray, " examples"], batch_size: int) -> lis
     for _ in range(MAX_SHAPES):
         best = best[:1] + [
             min(
-                (cost + _SHAPE_COST + (rows[j] - rows[i]) * need, [*edges, int(need)])
+                (
+                    cost + _SHAPE_COST * compile_cost + (rows[j] - rows[i]) * need,
+                    [*edges, int(need)],
+                )
                 for i, (cost, edges) in enumerate(best[:j])
             )
             for j, need in enumerate(needs, 1)
@@ -45,6 +50,12 @@ def fastest_steps(lengths: Int[np.ndarray, " examples"], batch_size: int) -> lis
 def _first_to_hold(sizes: np.ndarray, buckets: np.ndarray) -> np.ndarray:
     holds = (np.minimum(sizes, buckets[-1])[:, None] <= buckets[None]).all(axis=2)
     return holds.argmax(axis=1)
+
+
+def interleaved(counts: Sequence[int]) -> list[tuple[int, int]]:
+    """(part, step) for every step of parts with these numbers of steps, each spread evenly."""
+    steps = [(part, step) for part, count in enumerate(counts) for step in range(count)]
+    return sorted(steps, key=lambda pair: (pair[1] + 0.5) / counts[pair[0]])
 
 
 class Plan:

@@ -104,6 +104,9 @@ class Split:
             f"using the {len(kept):,} of {len(self):,} {self.name} images that have captions in "
             f"{' and '.join(languages)}"
         )
+        return self.only(kept)
+
+    def only(self, kept: list[int]) -> "Split":
         ids, texts = [self.ids[n] for n in kept], [self.texts[n] for n in kept]
         return replace(self, ids=ids, rows=self.rows[kept], texts=texts)
 

@@ -4,27 +4,33 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from mmcap.data.batches import Batch
+import numpy as np
+
+from mmcap.data.batches import COLUMNS, Batch
 from mmcap.data.tensorflow import tensorflow
 
 _AHEAD = 4
 
 
 def _through_tf_data(tf: Any, build: Callable[[int], Batch], steps: int) -> Iterator[Batch]:
-    types = {name: tf.as_dtype(array.dtype) for name, array in build(0).items()}
+    """tf.data wants the same columns in every batch, so those that one lacks travel as scalars."""
+
+    def all_columns(step: np.ndarray) -> list[np.ndarray]:
+        batch = build(int(step))
+        return [batch.get(name, np.zeros((), dtype)) for name, dtype in COLUMNS.items()]
 
     def load(step: Any) -> dict[str, Any]:
-        arrays = tf.numpy_function(
-            lambda n: list(build(int(n)).values()), [step], list(types.values()), stateful=False
-        )
-        return dict(zip(types, arrays, strict=True))
+        types = list(map(tf.as_dtype, COLUMNS.values()))
+        arrays = tf.numpy_function(all_columns, [step], types, stateful=False)
+        return dict(zip(COLUMNS, arrays, strict=True))
 
     load = tf.autograph.experimental.do_not_convert(load)
     dataset = tf.data.Dataset.range(steps).map(load, num_parallel_calls=2, deterministic=True)
     options = tf.data.Options()
     # The tuner's thread sleeps for ever longer spans, and the epoch's end can wait for it to wake.
     options.autotune.enabled = False
-    return dataset.prefetch(_AHEAD).with_options(options).as_numpy_iterator()
+    batches = dataset.prefetch(_AHEAD).with_options(options).as_numpy_iterator()
+    return ({name: x for name, x in batch.items() if x.ndim} for batch in batches)
 
 
 def open_stream(loader: str) -> Callable[[Callable[[int], Batch], int], Iterator[Batch]]:

@@ -1,4 +1,4 @@
-"""Greedy and beam search over a step function.
+"""Greedy search, sampling and beam search over a step function.
 
 A step maps (state, tokens, images) to (logits, state). Every array has a row for each of those
 images and a column for each hypothesis. The first step runs apart from the loop, on one hypothesis
@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
+from mmcap.config import Sampling
+from mmcap.decoding.choices import draw, without_repeats
 from mmcap.decoding.top_k import top_k
 from mmcap.text.vocabulary import BOS, EOS, PAD
 
@@ -63,23 +65,72 @@ def _append(tokens: Array, t: Int[Array, " batch"], last: Int[Array, "batch beam
     return jnp.where(here, last[..., None], tokens)
 
 
-def greedy(
-    step: Step, state: Any, batch: Any, max_length: int, slots: int | None = None
-) -> Int[Array, "batch 1 length"]:
-    """Take the likeliest token at each step, until every image has ended."""
+def _one_at_a_time(
+    step: Step,
+    state: Any,
+    shape: tuple[Any, int, int],
+    choose: Callable[[Array, Array, Images], Array],
+    slots: int | None,
+    no_repeat: int,
+) -> Hypotheses:
+    """Extend hypotheses of this shape by `choose(logits, t, images)` until all have ended."""
 
     def advance(loop: tuple, images: Images) -> tuple:
-        t, tokens, last, ended, state = loop
+        t, tokens, last, ended, scores, state = loop
         logits, state = step(state, last, images)
-        last = jnp.where(ended, PAD, top_k(logits, jnp.zeros(last.shape), 1)[2])
-        return t + 1, _append(tokens, t, last), last, ended | (last == EOS), state
+        last = jnp.where(
+            ended, PAD, choose(without_repeats(logits, tokens, t, no_repeat), t, images)
+        )
+        own = jnp.take_along_axis(logits, last[..., None], axis=2)[..., 0]
+        scores += jnp.where(ended, 0, own - jax.nn.logsumexp(logits, 2))
+        return t + 1, _append(tokens, t, last), last, ended | (last == EOS), scores, state
 
     def undecided(loop: tuple) -> Array:
-        return (loop[0] < max_length) & ~loop[3][:, 0]
+        return (loop[0] < shape[2]) & ~loop[3].all(axis=1)
 
-    t, tokens = jnp.zeros((batch,), jnp.int32), jnp.full((batch, 1, max_length), PAD)
-    start = (t, tokens, jnp.full((batch, 1), BOS), jnp.zeros((batch, 1), bool), state)
-    return _until_decided(advance, undecided, start, slots)[1]
+    t, tokens, last = (
+        jnp.zeros(shape[:1], jnp.int32),
+        jnp.full(shape, PAD),
+        jnp.full(shape[:2], BOS),
+    )
+    start = (t, tokens, last, jnp.zeros(shape[:2], bool), jnp.zeros(shape[:2]), state)
+    _, tokens, _, _, scores, _ = _until_decided(advance, undecided, start, slots)
+    return Hypotheses(tokens, scores)
+
+
+def greedy(
+    step: Step,
+    state: Any,
+    batch: Any,
+    max_length: int,
+    slots: int | None = None,
+    no_repeat: int = 0,
+) -> Int[Array, "batch 1 length"]:
+    """Take the likeliest token at each step. XLA drops the scores, which nothing reads."""
+
+    def likeliest(logits: Array, t: Array, images: Images) -> Array:
+        return top_k(logits, jnp.zeros(logits.shape[:2]), 1)[2]
+
+    return _one_at_a_time(step, state, (batch, 1, max_length), likeliest, slots, no_repeat).tokens
+
+
+def sample(
+    step: Step,
+    state: Any,
+    draws: Float[Array, "batch samples length 2"],
+    sampling: Sampling,
+    slots: int | None = None,
+    no_repeat: int = 0,
+) -> Hypotheses:
+    """Independent samples with their log-probabilities, decided by uniform `draws`."""
+    batch, count, length, _ = draws.shape
+
+    def drawn(logits: Array, t: Array, images: Images) -> Array:
+        own = draws[jnp.arange(batch)[images], :, jnp.minimum(t, length - 1)]
+        return draw(logits, own, sampling.temperature, sampling.top_k)
+
+    state = jax.tree.map(lambda x: jnp.repeat(x, count, axis=1), state)
+    return _one_at_a_time(step, state, (batch, count, length), drawn, slots, no_repeat)
 
 
 def _take(tree: Any, columns: Int[Array, "batch chosen"]) -> Any:
@@ -102,6 +153,7 @@ def beam_search(
     length_penalty: float = 0.0,
     n_best: int = 1,
     slots: int | None = None,
+    no_repeat: int = 0,
 ) -> Hypotheses:
     """The `n_best` hypotheses by log-probability / length ** length_penalty, EOS included.
 
@@ -112,7 +164,8 @@ def beam_search(
     def advance(loop: tuple, images: Images) -> tuple:
         t, alive, last, finished, state = loop
         logits, state = step(state, last, images)
-        scores, parents, last = top_k(logits, alive.scores - jax.nn.logsumexp(logits, 2), width)
+        allowed = without_repeats(logits, alive.tokens, t, no_repeat)
+        scores, parents, last = top_k(allowed, alive.scores - jax.nn.logsumexp(logits, 2), width)
         tokens = _append(_take(alive.tokens, parents), t, last)
         ending = jnp.where(last == EOS, scores / (t[:, None] + 1.0) ** length_penalty, -jnp.inf)
         finished = _best([finished, Hypotheses(tokens, ending)], n_best)

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from mmcap import hosts
-from mmcap.config import DecodeConfig
 from mmcap.data.batches import Examples
 from mmcap.data.store import Split
-from mmcap.evaluation.captions import Caption, caption_all, decode_settings
+from mmcap.evaluation.captions import Caption, caption_all, search_for
+from mmcap.evaluation.controls import Controls
+from mmcap.evaluation.ensemble import Runs, open_runs
 from mmcap.evaluation.forced import perplexity
-from mmcap.evaluation.inputs import columns_for, shuffled
+from mmcap.evaluation.request import Request
 from mmcap.evaluation.results import write_results
 from mmcap.evaluation.score import scoring_options
+from mmcap.evaluation.task import task_for
 from mmcap.files import PathLike, check_output, write_json
 from mmcap.metrics.references import References
 from mmcap.metrics.scoring import Report, choose, score_captions, warn_of_failures
@@ -34,19 +36,18 @@ def _shares(run: Run, captions: Sequence[Caption], references: References) -> di
 
 
 def evaluate_split(
-    trained: Trained,
+    models: Sequence[Trained],
     split: Split,
     references: References,
-    settings: DecodeConfig,
+    request: Request,
     names: Sequence[str],
-    shuffle: str | None = None,
     out: Path | None = None,
 ) -> tuple[list[str], Report]:
     """Decode and score. The captions go to `out` first, so that no scorer can lose them."""
-    run = trained.run
+    run = models[0].run
     warn_of_failures(names, references)
-    columns = columns_for(run, shuffled(run, split, shuffle, run.config.seed) if shuffle else split)
-    captions = caption_all(trained, columns, settings)
+    members = [request.member(trained, split, run.config.seed) for trained in models]
+    captions = caption_all(members, request.search)
     texts = [caption.text for caption in captions]
     if out is not None:
         results = [{"image_id": i, "caption": t} for i, t in zip(split.ids, texts, strict=True)]
@@ -55,25 +56,27 @@ def evaluate_split(
     report.others = _shares(run, captions, references)
     if "perplexity" in names:
         examples = Examples.encode(references.raw, run.vocabulary)
-        report.others["perplexity"] = perplexity(trained, columns, examples)
-    report.settings = (
-        f"split:{split.name}|beam:{settings.beam}|length_penalty:{settings.length_penalty:g}"
-        f"|max_length:{settings.max_length}{f'|shuffle:{shuffle}' if shuffle else ''}"
-    )
-    if split.data.origin.ground_truth_boxes and columns.objects is not None:
-        report.settings += "|boxes:ground-truth"
+        report.others["perplexity"] = perplexity(members, examples)
+    report.settings = request.signature(members, split)
     return texts, report
 
 
 def evaluate(
-    run: PathLike,
+    run: Runs,
     split: str,
     *,
     data: PathLike | None = None,
+    lang: str | None = None,
+    without: str | None = None,
     beam: int | None = None,
     length_penalty: float | None = None,
+    no_repeat: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
     batch_size: int | None = None,
     shuffle: str | None = None,
+    mask_source: float | None = None,
     metrics: Iterable[str] | None = None,
     lowercase: bool = False,
     idf: PathLike | None = None,
@@ -84,21 +87,36 @@ def evaluate(
 ) -> dict[str, Any]:
     """Caption a split with the run's best checkpoint, and return its scores as a flat dict.
 
-    `shuffle` ("image" or "source") gives every image another's input, as a control. `out` takes
-    the captions and `per_image` each image's scores. The scoring options are those of `score`.
+    As controls, `shuffle` ("image" or "source") gives every image another's input, and
+    `mask_source` hides that share of the source words. `out` takes the captions and `per_image`
+    each image's scores. The decoding options are those of `generate`, and the scoring options
+    those of `score`.
     """
-    names = choose(metrics, MODEL_METRICS)
+    names, controls = choose(metrics, MODEL_METRICS), Controls(shuffle, mask_source)
     for path in filter(None, (out, per_image)):
         check_output(Path(path), overwrite)
-    opened = Run(run)
-    lang, images = opened.config.language, opened.captioned(opened.dataset(data), split)
-    settings = decode_settings(
-        opened.config, beam=beam, length_penalty=length_penalty, batch_size=batch_size
+    runs = open_runs(run)
+    config, images = runs[0].config, runs[0].dataset(data).split(split)
+    task = task_for(config, images, lang, without)
+    images = task.captioned(images)
+    search = search_for(
+        config,
+        {
+            "beam": beam,
+            "length_penalty": length_penalty,
+            "no_repeat": no_repeat,
+            "batch_size": batch_size,
+        },
+        {"temperature": temperature, "top_k": top_k, "seed": seed},
     )
-    options = scoring_options(lang, lowercase, idf, paraphrases)
-    references = References(images.ids, images.captions(lang), lang, options)
+    scoring = scoring_options(task.lang, lowercase, idf, paraphrases)
     texts, report = evaluate_split(
-        opened.best(), images, references, settings, names, shuffle, Path(out) if out else None
+        [one.best() for one in runs],
+        images,
+        References(images.ids, images.captions(task.lang), task.lang, scoring),
+        Request(search, task.lang, without, controls),
+        names,
+        Path(out) if out else None,
     )
     if per_image:
         hosts.on_lead(write_json, Path(per_image), report.per_image(texts))

@@ -1,7 +1,6 @@
 """Teacher-forced passes over given sentences: their log-probabilities and hidden states."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,11 +9,11 @@ import numpy as np
 from jaxtyping import Float
 
 from mmcap import devices, hosts
-from mmcap.data.batches import FILLER, Columns, Examples, build_batch, in_batches
+from mmcap.data.batches import FILLER, Columns, Examples, build_batch, common_width, in_batches
 from mmcap.models.base import Captioner
 from mmcap.runs.run import Trained
 
-_ROWS, _STEPS = 64, 8  # every batch has this many rows, and a multiple of this many steps
+_ROWS = 64
 
 
 @cache
@@ -39,10 +38,11 @@ def _each(
     examples: Examples,
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each example's number and result. No sentence is cut, and few shapes are compiled."""
-    lengths, items = examples.tokens.lengths, int(columns.items.max())
+    lengths = np.maximum(examples.tokens.lengths, columns.source_lengths[examples.images])
+    items = int(columns.items.max())
     for rows in in_batches(np.argsort(lengths, kind="stable"), devices.padded_rows(_ROWS)):
         real = rows[rows != FILLER]
-        steps = max(2, math.ceil(lengths[real].max() / _STEPS)) * _STEPS
+        steps = common_width(lengths[real].max())
         batch = build_batch(columns, examples, hosts.own_share(rows), items, steps)
         yield from zip(real, function(trained.params, batch), strict=False)
 
@@ -53,8 +53,10 @@ def token_log_probs(trained: Trained, columns: Columns, examples: Examples) -> l
     return [-losses[row][:length] for row, length in enumerate(examples.tokens.lengths)]
 
 
-def perplexity(trained: Trained, columns: Columns, examples: Examples) -> float:
-    log_probs = np.concatenate(token_log_probs(trained, columns, examples))
+def perplexity(members: Sequence[tuple[Trained, Columns]], examples: Examples) -> float:
+    """Under the mean of the members' probabilities for each token."""
+    each = [np.concatenate(token_log_probs(*member, examples)) for member in members]
+    log_probs = np.logaddexp.reduce(each) - np.log(len(each))
     return float(np.exp(-log_probs.mean(dtype=np.float64)))
 
 

@@ -28,8 +28,10 @@ def feature_widths(inputs: frozenset[str], arrays: Mapping[str, np.ndarray]) -> 
     return widths
 
 
-def _compare_statistics(run: Run, split: Split) -> None:
+def _compare_statistics(run: Run, split: Split, inputs: frozenset[str]) -> None:
     for name, known in run.marker.profiles.items():
+        if name not in inputs:
+            continue
         given, these = profile(split, name), f"the {name} features of {split.data.path}"
         if not given.rows:
             continue
@@ -45,20 +47,20 @@ def _compare_statistics(run: Run, split: Split) -> None:
             )
 
 
-def check_features(run: Run, split: Split) -> None:
+def check_features(run: Run, split: Split, inputs: frozenset[str]) -> None:
     """Refuse another width or named extractor. Warn if the numbers look different."""
-    widths = feature_widths(frozenset(run.widths), split.arrays)
+    widths = feature_widths(inputs, split.arrays)
     for name, width in widths.items():
         if width != run.widths[name]:
             raise MmcapError(
                 f"{run.path} was trained on {name} features of width {run.widths[name]}, and "
                 f"these have width {width}. Use features from the same extractor."
             )
-    ours, theirs = run.marker.data.extractor, split.data.origin.extractor
+    ours, theirs = run.extractor, split.data.origin.extractor
     if widths and ours and theirs and ours.casefold() != theirs.casefold():
         raise MmcapError(
             f"{run.path} was trained on features from {ours}, and those of {split.data.path} "
             f"are from {theirs}. Use features from the same extractor."
         )
     if split.data.fingerprint != run.fingerprint:
-        _compare_statistics(run, split)
+        _compare_statistics(run, split, inputs)

@@ -1,8 +1,6 @@
-"""A split's input columns for a run's model, with the shuffled controls."""
+"""A split's input columns for a run's model."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,51 +12,12 @@ from mmcap.data.containers import open_npy
 from mmcap.data.objects import select_objects
 from mmcap.data.ragged import offsets_of
 from mmcap.data.store import Split
-from mmcap.errors import MmcapError, unknown
+from mmcap.errors import MmcapError
 from mmcap.evaluation.forced import last_states
 from mmcap.evaluation.guards import check_features
+from mmcap.evaluation.task import Task, task_for
 from mmcap.files import staged
 from mmcap.runs.run import Run
-
-CONTROLS = ("image", "source")
-
-
-def reads(run: Run, control: str) -> bool:
-    """Whether the image, or the source sentence, reaches the run's model by any way."""
-    if control == "source":
-        return run.source is not None
-    return "image" in run.widths or (run.source is not None and reads(run.source, control))
-
-
-def derangement(count: int, seed: int) -> np.ndarray:
-    """A seeded permutation that moves everything: one cycle through a random order."""
-    if count < 2:
-        raise MmcapError("--shuffle needs a split of at least two images.")
-    order = np.random.default_rng(seed).permutation(count)
-    return np.roll(order, 1)[np.argsort(order)]
-
-
-def with_sources(run: Run, split: Split, sentences: Sequence[Sequence[str]]) -> Split:
-    """The split with other source sentences."""
-    if run.source is None:
-        raise MmcapError(f"{run.path} reads no source sentence. Use a transfer model.")
-    lang = run.source.config.language
-    texts = [text | {lang: list(new)} for text, new in zip(split.texts, sentences, strict=True)]
-    return replace(split, texts=texts)
-
-
-def shuffled(run: Run, split: Split, control: str, seed: int) -> Split:
-    """The split with every image given another's features, or another's source sentences."""
-    if control not in CONTROLS:
-        raise unknown("--shuffle", control, CONTROLS)
-    if not reads(run, control):
-        raise MmcapError(f"{run.path} does not read the {control}. Leave out --shuffle {control}.")
-    moved = derangement(len(split), seed)
-    if control == "image":
-        return replace(split, rows=split.rows[moved])
-    assert run.source is not None
-    sentences = split.captions(run.source.config.language)
-    return with_sources(run, split, [sentences[image] for image in moved])
 
 
 def _save(path: Path, vectors: np.ndarray) -> None:
@@ -66,30 +25,44 @@ def _save(path: Path, vectors: np.ndarray) -> None:
         np.save(file, vectors)
 
 
-def _sources(source: Run, split: Split, cache: Path | None) -> Sources:
+def _source_vectors(source: Run, split: Split, cache: Path | None) -> np.ndarray:
     sentences = split.captions(source.config.language)
-    offsets = offsets_of([len(texts) for texts in sentences])
     if cache is not None:
         with suppress(MmcapError):  # absent or damaged
-            if (vectors := open_npy(cache)).shape == (offsets[-1], source.config.model.hidden):
-                return Sources(vectors, offsets)
+            shape = (sum(map(len, sentences)), source.config.model.hidden)
+            if (vectors := open_npy(cache)).shape == shape:
+                return vectors
     examples = Examples.encode(sentences, source.vocabulary)
     vectors = last_states(source.best(), columns_for(source, split), examples)
     if cache is not None:
         hosts.on_lead(_save, cache, vectors)
-    return Sources(vectors, offsets)
+    return vectors
+
+
+def _sources(run: Run, split: Split, lang: str, cached: bool) -> Sources:
+    sentences = split.captions(lang)
+    offsets = offsets_of([len(texts) for texts in sentences])
+    if run.source is None:
+        return Sources(Examples.encode(sentences, run.vocabulary).tokens, offsets)
+    cache = run.path / "cache" / f"source-vectors-{split.name}.npy"
+    cached = cached and split.data.fingerprint == run.fingerprint
+    return Sources(_source_vectors(run.source, split, cache if cached else None), offsets)
 
 
 def columns_for(
-    run: Run, split: Split, data: DataConfig | None = None, *, cached: bool = False
+    run: Run,
+    split: Split,
+    task: Task | None = None,
+    data: DataConfig | None = None,
+    *,
+    cached: bool = False,
 ) -> Columns:
-    """With `cached`, which is for the run's own data set, source vectors are kept in the run."""
-    inputs = frozenset(run.widths)
-    check_features(run, split)
-    objects = sources = None
-    if "objects" in inputs or ("image" in inputs and "image" not in split.arrays):
+    """With `cached`, the source vectors of the run's first data set are kept in the run."""
+    task = task or task_for(run.config, split)
+    check_features(run, split, task.inputs)
+    objects = None
+    if "objects" in task.inputs or ("image" in task.inputs and "image" not in split.arrays):
         objects = select_objects(split.arrays, split.rows, data or run.config.data, run.config.seed)
-    if run.source is not None:
-        cache = run.path / "cache" / f"source-vectors-{split.name}.npy" if cached else None
-        sources = _sources(run.source, split, cache)
-    return Columns(inputs, split.arrays, split.rows, objects, sources, run.marker.scale)
+    sources = _sources(run, split, task.source, cached) if task.source else None
+    scale, language = run.marker.scale, run.config.targets.index(task.lang)
+    return Columns(task.inputs, split.arrays, split.rows, objects, sources, scale, language)

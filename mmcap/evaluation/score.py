@@ -1,6 +1,5 @@
 """Scoring any system's captions against references."""
 
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from mmcap.console import note
 from mmcap.data.store import Dataset
 from mmcap.evaluation.reference_files import read_references
 from mmcap.evaluation.results import is_json, match_ids, read_entries, refuse_repeats
-from mmcap.files import PathLike, check_output, read_aligned, write_json
+from mmcap.files import PathLike, as_paths, check_output, read_aligned, write_json
 from mmcap.metrics.references import References, ScoringOptions
 from mmcap.metrics.scoring import choose, score_captions
 
@@ -45,8 +44,7 @@ def score(
     names, results = choose(metrics), Path(results)
     if per_image:
         check_output(Path(per_image), overwrite)
-    single = isinstance(references, str | os.PathLike)
-    paths = [Path(path) for path in ([references] if single else references)]  # type: ignore[arg-type, union-attr]
+    paths = as_paths(references)
     entries = read_entries(results) if is_json(results) else None
     known, lang, where = read_references(paths, lang, split, results, entries)
     ids = list(known)

@@ -1,34 +1,45 @@
 """The scores after each epoch, by the decoder and scorers that `evaluate` uses."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mmcap.data.batches import Examples
 from mmcap.data.store import Split
+from mmcap.decoding.decoder import Search
 from mmcap.errors import MmcapError
-from mmcap.evaluation.captions import caption_all
+from mmcap.evaluation.captions import Member, caption_all
 from mmcap.evaluation.forced import perplexity
 from mmcap.evaluation.inputs import columns_for
-from mmcap.metrics.references import References
+from mmcap.evaluation.task import Task
+from mmcap.metrics.references import References, ScoringOptions
 from mmcap.metrics.scoring import score_captions
 from mmcap.runs.run import Run, Trained
 
 
 class Validation:
-    def __init__(self, run: Run, split: Split) -> None:
-        config = run.config
-        captions = split.captions(config.language)
-        self._columns = columns_for(run, split, cached=True)
+    def __init__(self, run: Run, split: Split, task: Task) -> None:
+        config, captions = run.config, split.captions(task.lang)
+        self._columns = columns_for(run, split, task, cached=True)
         self._examples = Examples.encode(captions, run.vocabulary)
-        self._references = References(split.ids, captions, config.language)
-        self._settings = replace(config.decode, beam=config.train.validation_beam)
-        if config.train.select == "cider" and len(split) < 2:
-            raise MmcapError("CIDEr needs two validation images. Set train.select to bleu4.")
+        options = ScoringOptions(lowercase=config.data.lowercase or not config.data.subwords)
+        self._references = References(split.ids, captions, task.lang, options)
+        self._search = Search(replace(config.decode, beam=config.train.validation_beam))
+        self._select = select = config.train.select
+        if select != "bleu4":  # a metric that cannot work should say so before the first epoch
+            self._score([texts[0] for texts in captions], [select])
+
+    def _score(self, texts: Sequence[str], names: Sequence[str]) -> dict[str, float]:
+        report = score_captions(texts, self._references, names)
+        if cause := report.failures.get(self._select):
+            raise MmcapError(
+                f"the validation split has no {self._select}, so set another train.select. {cause}"
+            )
+        return {f"val_{name}": found.score for name, found in report.measurements.items()}
 
     def measure(self, trained: Trained) -> dict[str, float]:
-        start = time.perf_counter()
-        texts = [caption.text for caption in caption_all(trained, self._columns, self._settings)]
-        found = score_captions(texts, self._references, ["bleu4", "cider"]).measurements
-        line = {f"val_{name}": measurement.score for name, measurement in found.items()}
-        line["val_perplexity"] = perplexity(trained, self._columns, self._examples)
+        start, members = time.perf_counter(), [Member(trained, self._columns)]
+        texts = [caption.text for caption in caption_all(members, self._search)]
+        line = self._score(texts, list(dict.fromkeys(["bleu4", "cider", self._select])))
+        line["val_perplexity"] = perplexity(members, self._examples)
         return line | {"val_seconds": round(time.perf_counter() - start, 3)}

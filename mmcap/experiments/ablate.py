@@ -9,18 +9,20 @@ from mmcap.config import Config, flatten
 from mmcap.config_files import Overrides, locate, parse_overrides
 from mmcap.console import note, warn
 from mmcap.data.store import Dataset
+from mmcap.decoding.decoder import Search
 from mmcap.errors import MmcapError
 from mmcap.evaluation.evaluate import MODEL_METRICS, evaluate_split
-from mmcap.evaluation.inputs import reads
+from mmcap.evaluation.request import Request
+from mmcap.evaluation.task import task_for
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Cell, Study, grid, load_study
-from mmcap.experiments.tables import CONTROL_METRIC, summarise, write_tables
+from mmcap.experiments.tables import summarise, write_tables
 from mmcap.files import PathLike, is_vacant
 from mmcap.metrics.references import References
 from mmcap.metrics.scoring import choose, warn_of_failures
 from mmcap.runs.checkpoints import best_epoch
 from mmcap.runs.run import Run
-from mmcap.training.setup import check_same
+from mmcap.training.resuming import check_same
 from mmcap.training.train import Job, train_runs
 
 
@@ -34,6 +36,7 @@ class _Runner:
     def __init__(self, study: Study, cells: Sequence[Cell], data: Dataset, out: Path) -> None:
         self._study, self._cells, self._data, self._out = study, cells, data, out
         self.metrics = choose(study.metrics, MODEL_METRICS)
+        choose([study.control_metric], MODEL_METRICS)
         if not self.metrics:
             raise MmcapError("the study names no metric. Give it `metrics: [bleu4, cider]`.")
         # Every system is scored on the same images, so that they can be compared in pairs.
@@ -54,30 +57,29 @@ class _Runner:
 
     def _train(self, cells: Sequence[Cell]) -> list[Run]:
         wanted = [self._source_job(cell.source) for cell in cells if cell.source]
-        sources: Sequence[Run | None] = train_runs(wanted, self._data) or [None] * len(cells)
+        sources: Sequence[Run | None] = train_runs(wanted, [self._data]) or [None] * len(cells)
         jobs = [
             Job(cell.config, self._out / "runs" / cell.name, source)
             for cell, source in zip(cells, sources, strict=True)
         ]
-        return train_runs(jobs, self._data)
+        return train_runs(jobs, [self._data])
 
     def _path(self, cell: Cell) -> Path:
         return self._out / "scores" / f"{cell.name}.json"
 
     def _measure(self, cell: Cell, run: Run) -> Outcome:
-        job = (run.best(), self._split, self._references[run.config.language], run.config.decode)
-        _, report = evaluate_split(
-            *job, self.metrics, out=run.path / f"captions-{self._split.name}.json"
-        )
+        job = ([run.best()], self._split, self._references[run.config.language])
+        search, out = Search(run.config.decode), run.path / f"captions-{self._split.name}.json"
+        _, report = evaluate_split(*job, Request(search), self.metrics, out)
         for metric, cause in report.failures.items():
             warn(f"{cell.name}: {metric} failed: {cause}")
-        controls: dict[str, Any] = {
-            name: evaluate_split(*job, [CONTROL_METRIC], name)[1].scores()
-            if reads(run, name)
-            else None
-            for name in self._study.controls
-        }
-        history = run.checkpoints.history()
+        controls: dict[str, Any] = dict.fromkeys(self._study.controls)
+        for name in controls:
+            request = Request(search, controls=self._study.control(name)[1])
+            if not request.controls.unread(run, task_for(run.config, self._split)):
+                _, found = evaluate_split(*job, request, [self._study.control_metric])
+                controls[name] = found.scores()
+        history = run.history()
         training = {
             "epochs": len(history),
             "best_epoch": best_epoch(history)["epoch"],
@@ -95,6 +97,12 @@ class _Runner:
             rows,
         )
 
+    def _has_control(self, stored: Outcome, name: str) -> bool:
+        if (scores := stored.controls.get(name)) is None:
+            return name in stored.controls
+        asked = set(self._study.control(name)[1].signature.split("|")[1:])
+        return self._study.control_metric in scores and asked <= set(scores["signature"].split("|"))
+
     def _stored(self, cell: Cell) -> Outcome | None:
         """The stored scores, if they answer the study."""
         if not self._path(cell).exists():
@@ -104,7 +112,7 @@ class _Runner:
         if (
             (_decisive(stored.config), stored.split) == (_decisive(cell.config), self._split.name)
             and all(stored.scores.get(metric) is not None for metric in self.metrics)
-            and all(control in stored.controls for control in self._study.controls)
+            and all(self._has_control(stored, name) for name in self._study.controls)
         ):
             note(f"{cell.name} is already scored")
             return stored

@@ -11,10 +11,11 @@ from mmcap.config import STRICT, Config
 from mmcap.config_files import dotted, load_config, locate
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError, unknown
+from mmcap.evaluation.controls import Controls
 from mmcap.evaluation.guards import feature_widths
 from mmcap.models import declared_inputs
 from mmcap.schema import validate
-from mmcap.training.setup import resolve, source_config
+from mmcap.training.languages import resolve, source_config
 from mmcap.yaml_files import read_yaml
 
 # Names become folders and table cells, so they can be neither paths nor formulas.
@@ -41,7 +42,20 @@ class Study:
     baselines: list[str] = field(default_factory=list)
     split: str = "test"
     metrics: list[str] = field(default_factory=lambda: ["bleu4", "cider", "perplexity"])
-    controls: list[Literal["image", "source"]] = field(default_factory=list)
+    controls: list[Literal["image", "source", "masked", "masked+image"]] = field(
+        default_factory=list
+    )
+    control_metric: str = "cider"
+    mask_source: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+    def control(self, name: str) -> tuple[str, Controls]:
+        """A control's title, and what it does."""
+        shuffle = name.removeprefix("masked").lstrip("+") or None
+        mask = self.mask_source if name.startswith("masked") else None
+        parts = [f"{self.mask_source:.0%} masked"] * bool(mask) + [f"shuffled {shuffle}"] * bool(
+            shuffle
+        )
+        return f"{self.control_metric} ({', '.join(parts)})", Controls(shuffle, mask)
 
 
 class Cell(NamedTuple):
@@ -89,9 +103,9 @@ def grid(study: Study, folder: Path, overrides: Keys, data: Dataset) -> list[Cel
                 if "seed" in keys:
                     raise MmcapError("a study sets each run's seed. Choose its seeds with --seeds.")
                 config = resolve(
-                    load_config(locate(system.config, folder), keys | {"seed": seed}), data
+                    load_config(locate(system.config, folder), keys | {"seed": seed}), [data]
                 )
-                source = source_config(config, keys, data) if config.source_model else None
+                source = source_config(config, keys, [data]) if config.source_model else None
                 for model in filter(None, (config, source)):
                     feature_widths(declared_inputs(model), data.arrays)
                 cells.append(Cell(group, name, config, source))

@@ -19,8 +19,6 @@ from mmcap.metrics.significance import p_value
 Row = dict[str, Any]
 Outcomes = Mapping[tuple[str, str], Sequence[Outcome]]  # by group and system, in order of seed
 
-CONTROL_METRIC = "cider"
-
 
 def _p(metric: str, first: Sequence[Outcome], second: Sequence[Outcome]) -> float | None:
     """None where there is nothing to compare: no statistics, or captions in different languages."""
@@ -39,9 +37,9 @@ def summarise(study: Study, metrics: Sequence[str], outcomes: Outcomes) -> list[
         columns = {metric: [run.scores[metric] for run in runs] for metric in metrics}
         for control in study.controls:
             if found := [
-                scores[CONTROL_METRIC] for run in runs if (scores := run.controls[control])
+                scores[study.control_metric] for run in runs if (scores := run.controls[control])
             ]:
-                columns[f"{CONTROL_METRIC} (shuffled {control})"] = found
+                columns[study.control(control)[0]] = found
         for metric, values in columns.items():
             whole = None not in values
             rows.append(

@@ -7,23 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mmcap.config import DecodeConfig
-from mmcap.decoding.decoder import decode
+from mmcap.data.batches import FEATURES
+from mmcap.decoding.decoder import Search, decode
 from mmcap.errors import MmcapError
-from mmcap.evaluation.captions import decode_settings
+from mmcap.evaluation.captions import search_for
+from mmcap.evaluation.task import Task, task_for
 from mmcap.files import PathLike, is_vacant, staged
 from mmcap.models.base import Params
-from mmcap.runs.run import Run
+from mmcap.runs.run import SUBWORDS, Run, open_run
 from mmcap.stored import write_versioned
-from mmcap.text.vocabulary import BOS, PAD
+from mmcap.text.subwords import Subwords
+from mmcap.text.vocabulary import BOS, EOS, PAD
 
 VERSION = 1
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def _arguments(run: Run) -> dict[str, jax.ShapeDtypeStruct]:
+def _arguments(run: Run, task: Task) -> dict[str, jax.ShapeDtypeStruct]:
     batch, words = jax.export.symbolic_shape("batch, words")
-    widths = (run.source.widths if run.source else {}) | run.widths
+    widths = (run.source.widths if run.source else {}) | {k: run.widths[k] for k in task.inputs}
     shapes: dict[str, tuple[tuple[Any, ...], type]] = {}
     if "image" in widths:
         shapes["image"] = (batch, widths["image"]), jnp.float32
@@ -31,7 +33,7 @@ def _arguments(run: Run) -> dict[str, jax.ShapeDtypeStruct]:
         most = max(own.config.data.max_objects for own in (run, run.source) if own)
         shapes["objects"] = (batch, most, widths["objects"]), jnp.float32
         shapes["object_count"] = (batch,), jnp.int32
-    if run.source:
+    if task.source:
         shapes["source"] = (batch, words), jnp.int32
     if not shapes:
         raise MmcapError(f"{run.path} reads no input and has one caption. Use `mmcap generate`.")
@@ -44,56 +46,84 @@ def _constants(run: Run) -> Params:
         return jax.tree.map(jnp.asarray, jax.device_get(run.best().params))
 
 
-def _inputs(run: Run, given: dict[str, Array]) -> dict[str, Array]:
+def _ended(source: Array) -> Array:
+    """Rows of tokens and then zeros, with EOS in the place of the first zero."""
+    padded = jnp.pad(source, ((0, 0), (0, 1)))
+    ends = (source != PAD).sum(axis=1, keepdims=True)
+    return jnp.where(jnp.arange(padded.shape[1])[None] == ends, EOS, padded)
+
+
+def _inputs(run: Run, lang: str, given: dict[str, Array]) -> dict[str, Array]:
     """What the run's model reads, from raw features and source tokens."""
     batch = next(iter(given.values())).shape[0]
-    inputs = given | {name: given[name] / run.marker.scale for name in run.widths.keys() & given}
+    inputs = given | {
+        name: given[name] / run.marker.scale for name in FEATURES & run.widths.keys() & given.keys()
+    }
+    inputs["language"] = jnp.full((batch,), run.config.targets.index(lang))
+    if "source" in run.widths.keys() & given.keys():
+        inputs["source"] = _ended(given["source"])
     inputs["tokens"] = jnp.full((batch, 1), BOS)
     if source := run.source:
-        read = _inputs(source, given)
+        read = _inputs(source, source.config.language, given)
         read["tokens"] = jnp.concatenate([read["tokens"], given["source"]], axis=1)
         hidden: Any = source.model.apply({"params": _constants(source)}, read, method="read")
         inputs["source_vector"] = hidden[(given["source"] != PAD).sum(axis=1), jnp.arange(batch)]
     return inputs
 
 
-def _serialised(run: Run, settings: DecodeConfig) -> bytearray:
-    def search(given: dict[str, Array]) -> Any:
+def _serialised(run: Run, task: Task, search: Search) -> bytearray:
+    def best(given: dict[str, Array]) -> Any:
         variables = run.model.for_search(_constants(run))
-        found: Any = decode(run.model, settings, None, False, None, variables, _inputs(run, given))
+        found: Any = decode(
+            [run.model], search, None, [variables], [_inputs(run, task.lang, given)]
+        )
         return found["tokens"][:, 0]
 
-    return jax.export.export(jax.jit(search), platforms=_PLATFORMS)(_arguments(run)).serialize()
+    return jax.export.export(jax.jit(best), platforms=_PLATFORMS)(_arguments(run, task)).serialize()
 
 
 def export(
-    run: PathLike, out: PathLike, *, beam: int | None = None, length_penalty: float | None = None
+    run: PathLike,
+    out: PathLike,
+    *,
+    lang: str | None = None,
+    without: str | None = None,
+    beam: int | None = None,
+    length_penalty: float | None = None,
+    no_repeat: int | None = None,
 ) -> dict[str, Any]:
     """Write `search.jax`, which maps a batch of any size to token ids, and `export.json`.
 
     Returns what that JSON file holds: the inputs' shapes, the tokens and the search's settings.
+    The options are those of `generate`.
     """
     if not is_vacant(Path(out)):
         raise MmcapError(f"{out} exists. Choose another --out.")
-    opened = Run(run)
-    settings = decode_settings(opened.config, beam=beam, length_penalty=length_penalty)
+    opened = open_run(run)
+    task = task_for(opened.config, None, lang, without)
+    options = {"beam": beam, "length_penalty": length_penalty, "no_repeat": no_repeat}
+    search = search_for(opened.config, options)
     description = {
         "inputs": {
             name: {"shape": list(map(str, array.shape)), "dtype": array.dtype.name}
-            for name, array in _arguments(opened).items()
+            for name, array in _arguments(opened, task).items()
         },
-        "beam": settings.beam,
-        "length_penalty": settings.length_penalty,
-        "language": opened.config.language,
+        "beam": search.settings.beam,
+        "length_penalty": search.settings.length_penalty,
+        "language": task.lang,
         "tokens": opened.vocabulary.tokens,
     }
-    if source := opened.source:
+    source = opened.source or opened
+    if task.source:
         description["source"] = {
-            "language": source.config.language,
+            "language": task.source,
             "rare_words": source.config.data.rare_words,
             "tokens": source.vocabulary.tokens,
         }
     with staged(Path(out)) as folder:
         write_versioned(folder / "export.json", "export", VERSION, description)
-        (folder / "search.jax").write_bytes(_serialised(opened, settings))
+        (folder / "search.jax").write_bytes(_serialised(opened, task, search))
+        for name, own in ((SUBWORDS, opened), (f"source-{SUBWORDS}", opened.source)):
+            if own is not None and isinstance(own.vocabulary, Subwords):
+                (folder / name).write_bytes(own.vocabulary.model)
     return description

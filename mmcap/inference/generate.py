@@ -1,26 +1,46 @@
 """Writing a run's captions for a split."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mmcap import hosts
-from mmcap.console import note
+from mmcap.data.batches import Columns
 from mmcap.errors import MmcapError
-from mmcap.evaluation.captions import caption_all, decode_settings
-from mmcap.evaluation.inputs import columns_for, with_sources
+from mmcap.evaluation.captions import Caption, caption_all, note_cut_off, search_for
+from mmcap.evaluation.controls import with_sources
+from mmcap.evaluation.ensemble import Runs, open_runs
+from mmcap.evaluation.request import Request
 from mmcap.evaluation.results import write_results
+from mmcap.evaluation.task import task_for
 from mmcap.files import PathLike, check_output, read_aligned
-from mmcap.runs.run import Run
+
+
+def _result(caption: Caption, columns: Columns, row: int) -> dict[str, Any]:
+    result: dict[str, Any] = {"caption": caption.text}
+    if caption.alternatives:
+        result["n_best"] = [{"caption": text, "score": x} for text, x in caption.alternatives]
+    if (attended := caption.attention) is not None and columns.sees:
+        result |= {"attention": attended.items.tolist(), "objects": columns.describe_objects(row)}
+    if attended is not None and "source" in columns.inputs:
+        result |= {"source_attention": attended.source.tolist(), "source": attended.source_words}
+    return result
 
 
 def generate(
-    run: PathLike,
+    run: Runs,
     split: str,
     out: PathLike | None = None,
     *,
     data: PathLike | None = None,
+    lang: str | None = None,
+    without: str | None = None,
     beam: int | None = None,
     length_penalty: float | None = None,
+    no_repeat: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
     batch_size: int | None = None,
     n_best: int | None = None,
     attention: bool = False,
@@ -29,10 +49,14 @@ def generate(
 ) -> list[dict[str, Any]]:
     """Caption a split, returning `{"image_id", "caption"}` for each image in the source's order.
 
-    `out` takes them as COCO results JSON, or a line each if it ends in `.txt`. `n_best` adds the
-    best hypotheses with their scores. `attention` adds each word's weights over the image's
-    objects and, last, the whole image. `sources` is a text file with a new source sentence for
-    each image.
+    `run` is a folder or a shipped name, or several for an ensemble. `out` takes the captions as
+    COCO results JSON, or a line each if it ends in `.txt`. `lang` picks among the run's languages,
+    and `without` ("image" or "source") withholds an input. `no_repeat` blocks repeated n-grams of
+    that length. Any of `temperature`, `top_k` and `seed` samples in place of searching.
+
+    `n_best` adds the best hypotheses, or that many samples, with their scores. `attention` adds
+    each word's weights over the image's objects and, last, the whole image, and over any source
+    words. `sources` is a text file with a new source sentence for each image.
     """
     if out is not None:
         check_output(Path(out), overwrite)
@@ -40,30 +64,35 @@ def generate(
             raise MmcapError(
                 "a .txt file holds captions only. Use .json for --n-best and --attention."
             )
-    opened = Run(run)
-    images = opened.dataset(data).split(split)
+    runs = open_runs(run)
+    config, images = runs[0].config, runs[0].dataset(data).split(split)
+    task = task_for(config, None, lang, without)
     if sources is not None:
+        if task.source is None:
+            raise MmcapError(
+                f"{runs[0].path} reads no source sentence when it writes {task}. "
+                "Leave out --sources."
+            )
         lines = read_aligned(Path(sources), len(images), f"the {split} split")
-        images = with_sources(opened, images, [[line] for line in lines])
-    settings = decode_settings(
-        opened.config, beam=beam, length_penalty=length_penalty, batch_size=batch_size
+        images = with_sources(images, task.source, [[line] for line in lines])
+    search = search_for(
+        config,
+        {
+            "beam": beam,
+            "length_penalty": length_penalty,
+            "no_repeat": no_repeat,
+            "batch_size": batch_size,
+        },
+        {"temperature": temperature, "top_k": top_k, "seed": seed},
     )
-    columns = columns_for(opened, images)
-    captions = caption_all(opened.best(), columns, settings, n_best, attention)
-    results: list[dict[str, Any]] = []
-    for row, caption in enumerate(captions):
-        results.append({"image_id": images.ids[row], "caption": caption.text})
-        if n_best:
-            results[-1]["n_best"] = [
-                {"caption": text, "score": score} for text, score in caption.alternatives
-            ]
-        if caption.attention is not None:
-            results[-1] |= {
-                "attention": caption.attention.tolist(),
-                "objects": columns.describe_objects(row),
-            }
-    if cut := sum(not caption.ended for caption in captions):
-        note(f"{cut:,} of {len(captions):,} captions were cut off at {settings.max_length} words")
+    request = Request(replace(search, n_best=n_best, attention=attention), task.lang, without)
+    members = [request.member(one.best(), images, config.seed) for one in runs]
+    captions = caption_all(members, request.search)
+    note_cut_off(captions, search.settings)
+    results = [
+        {"image_id": image, **_result(caption, members[0].columns, row)}
+        for row, (image, caption) in enumerate(zip(images.ids, captions, strict=True))
+    ]
     if out is not None:
         hosts.on_lead(write_results, Path(out), results)
     return results

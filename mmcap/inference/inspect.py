@@ -10,6 +10,7 @@ from mmcap.data import statistics
 from mmcap.data.store import MANIFEST, Dataset
 from mmcap.errors import MmcapError
 from mmcap.files import PathLike
+from mmcap.runs.names import is_run, locate_run
 
 
 def _describe_data(
@@ -52,12 +53,15 @@ def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -
     from mmcap.runs.run import Run
 
     run = Run(path)
-    history = run.checkpoints.history()
-    vocabularies = {own.config.language: own.vocabulary for own in (run, run.source) if own}
+    history = run.history()
+    vocabularies = dict.fromkeys((*run.config.targets, *run.config.languages), run.vocabulary)
+    if run.source is not None:
+        vocabularies[run.source.config.language] = run.source.vocabulary
     facts = {
         "config": flatten(run.config),
         "inputs": run.widths,
-        "extractor": run.marker.data.extractor,
+        "tasks": run.marker.tasks,
+        "extractor": run.extractor,
         "parameters": run.parameter_count,
         "words": {lang: len(vocabulary.words) for lang, vocabulary in vocabularies.items()},
         "epochs": len(history),
@@ -80,8 +84,8 @@ def inspect(
     `against` names another data set, whose held-out splits are checked for this one's training
     images and sentences. What could spoil a score is listed under `warnings`.
     """
-    if (Path(path) / "run.json").exists():
-        return _describe_run(Path(path), data, against)
+    if not (Path(path) / MANIFEST).exists() and is_run(found := locate_run(path)):
+        return _describe_run(found, data, against)
     if not (Path(path) / MANIFEST).exists():
         raise MmcapError(f"{path} is neither a data set nor a run. `mmcap prepare` makes one.")
     if data is not None:

@@ -15,8 +15,9 @@ from mmcap.errors import MmcapError
 from mmcap.evaluation.forced import token_log_probs
 from mmcap.evaluation.inputs import columns_for
 from mmcap.evaluation.results import is_json, match_ids, read_entries
+from mmcap.evaluation.task import task_for
 from mmcap.files import PathLike, check_output, read_aligned, write_json
-from mmcap.runs.run import Run
+from mmcap.runs.run import open_run
 from mmcap.text.tokenizer import tokenize
 
 
@@ -27,6 +28,8 @@ def logprob(
     out: PathLike | None = None,
     *,
     data: PathLike | None = None,
+    lang: str | None = None,
+    without: str | None = None,
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:
     """Score captions of a split's images under the run's model, in natural logarithms.
@@ -34,10 +37,11 @@ def logprob(
     `captions` are (image id, caption) pairs or COCO results JSON, in which an image may recur, or
     a text file with a line an image. Each result has the sentence's `logprob`, its `tokens` with
     EOS, their `token_logprobs`, and the `unknown` words, which were dropped or read as UNK.
+    `lang` and `without` are those of `generate`.
     """
     if out is not None:
         check_output(Path(out), overwrite)
-    opened = Run(run)
+    opened = open_run(run)
     images, where = opened.dataset(data).split(split), f"the {split} split"
     if not isinstance(captions, str | OsPath):
         origin, entries = "the list of captions", list(captions)
@@ -53,7 +57,8 @@ def logprob(
     vocabulary = opened.vocabulary
     examples = Examples.encode([[text] for _, text in entries], vocabulary)
     examples = replace(examples, images=np.array(match_ids(entries, images.ids, origin, where)))
-    log_probs = token_log_probs(opened.best(), columns_for(opened, images), examples)
+    columns = columns_for(opened, images, task_for(opened.config, images, lang, without))
+    log_probs = token_log_probs(opened.best(), columns, examples)
     results = [
         {
             "image_id": image,

@@ -1,19 +1,16 @@
 """BLEU, ROUGE-L and CIDEr-D as the COCO scorers define them, on PTB tokens and without Java."""
 
-import math
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test, precook
+from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
 from pycocoevalcap.rouge.rouge import Rouge
 
+from mmcap.metrics.cider import Cider
 from mmcap.metrics.references import References, ptb
 from mmcap.metrics.statistics import Measurement, MetricError, Scores, Totals, averaged
-
-_ORDERS = 4
-_CIDER_SIGMA = 6.0
+from mmcap.text.tokenizer import tokenize
 
 
 def bleu_from(order: int, totals: Totals) -> Scores:
@@ -37,32 +34,11 @@ def rouge_l(captions: Sequence[str], references: References) -> Measurement:
     return averaged([Rouge().calc_score([ptb(caption)], own) for caption, own in pairs])
 
 
-class _Weighted:
-    """A sentence's tf-idf vector for each n-gram order."""
-
-    def __init__(self, sentence: str, frequencies: Counter, documents: int) -> None:
-        length, counts = precook(sentence, _ORDERS)
-        self.bigrams = max(0, length - 1)  # the reference scorer's measure of length
-        self.vectors: list[dict[tuple[str, ...], float]] = [{} for _ in range(_ORDERS)]
-        for ngram, count in counts.items():
-            idf = math.log(documents / max(1, frequencies[ngram]))
-            self.vectors[len(ngram) - 1][ngram] = count * idf
-        self.norms = [math.hypot(*vector.values()) for vector in self.vectors]
-
-    def similarity(self, reference: "_Weighted") -> float:
-        """The clipped cosine, averaged over the orders, with a Gaussian length penalty."""
-        total = 0.0
-        for order, (own, other) in enumerate(zip(self.vectors, reference.vectors, strict=True)):
-            overlap = sum(
-                min(w, other[ngram]) * other[ngram] for ngram, w in own.items() if ngram in other
-            )
-            total += overlap / (self.norms[order] * reference.norms[order]) if overlap else 0
-        gap = self.bigrams - reference.bigrams
-        return total / _ORDERS * math.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
+def _words(by_image: Sequence[Sequence[str]]) -> list[list[list[str]]]:
+    return [[text.split() for text in texts] for texts in by_image]
 
 
 def cider(captions: Sequence[str], references: References) -> Measurement:
-    """CIDEr-D. pycocoevalcap's class can take document frequencies from the scored images only."""
     idf = references.options.idf
     documents = references.tokens if idf is None else [list(map(ptb, texts)) for texts in idf]
     if len(documents) < 2:
@@ -70,12 +46,6 @@ def cider(captions: Sequence[str], references: References) -> Measurement:
             "CIDEr is undefined for one image, since it weighs n-grams by their rarity among the "
             "images. Pass --idf DATA to take those weights from a data set's training split."
         )
-    frequencies: Counter = Counter()
-    for texts in documents:
-        frequencies.update({ngram for text in texts for ngram in precook(text, _ORDERS)[1]})
-    weigh = partial(_Weighted, frequencies=frequencies, documents=len(documents))
-    scores = []
-    for caption, own in zip(captions, references.tokens, strict=True):
-        weighted = weigh(ptb(caption))
-        scores.append(10 * sum(weighted.similarity(weigh(text)) for text in own) / len(own))
+    judge = Cider(_words(references.tokens), None if idf is None else _words(documents))
+    scores = judge(list(map(tokenize, captions)), np.arange(len(captions))).tolist()
     return averaged(scores, "" if idf is None else f"idf:{len(documents)}-training-images")

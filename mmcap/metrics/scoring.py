@@ -7,7 +7,7 @@ from typing import Any
 
 from mmcap.console import warn
 from mmcap.errors import unknown
-from mmcap.metrics import coco, meteor, spice, translation
+from mmcap.metrics import coco, endings, meteor, spice, translation
 from mmcap.metrics.references import References
 from mmcap.metrics.statistics import Measurement, MetricError, Scores, Totals, mean
 from mmcap.version import __version__
@@ -21,6 +21,7 @@ MEASURES: dict[str, Callable[[Sequence[str], References], Measurement]] = {
     "chrf": partial(translation.on_raw_text, "chrf"),
     "sacrebleu": partial(translation.on_raw_text, "sacrebleu"),
     "moses_bleu": translation.moses_bleu,
+    "mid_phrase": endings.mid_phrase,
 }
 DEFAULT = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "cider")
 ALWAYS = ("images", "signature")

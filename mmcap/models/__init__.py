@@ -6,12 +6,13 @@ from mmcap.config import Config
 from mmcap.models.base import Captioner
 from mmcap.models.elliott import Elliott
 from mmcap.models.mat import Mat
+from mmcap.models.translator import Translator
 
-_MODELS: Mapping[str, type[Captioner]] = {"elliott": Elliott, "mat": Mat}
+_MODELS: Mapping[str, type[Captioner]] = {"elliott": Elliott, "mat": Mat, "translator": Translator}
 
 
 def declared_inputs(config: Config) -> frozenset[str]:
-    """The columns that the config's model reads, out of image, objects and source_vector."""
+    """What the config's model reads of image, objects, source, source_vector and language."""
     return _MODELS[config.model.kind].declare_inputs(config)
 
 

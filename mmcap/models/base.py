@@ -1,7 +1,7 @@
 """What every model offers to training and to search."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
 from mmcap.config import Config
+from mmcap.models.layers import dropout, glorot
 from mmcap.models.layout import IMPOSSIBLE, WORD_BLOCK
-from mmcap.models.loss import token_losses
+from mmcap.models.loss import smoothing_term, token_losses
 
 Inputs = Mapping[str, Any]
 Params = Any
@@ -18,15 +19,22 @@ Memory = Any  # arrays with a row for each image
 State = Any  # arrays with a row for each image, and in search a column for each hypothesis
 Attention = Float[Array, "batch beam items"] | None
 
+# Parameters with a row for each token, or for each target language.
+BY_TOKEN, BY_LANGUAGE = ("embedding", "output_kernel", "output_bias"), "languages"
+
 _BIAS_ROWS = 8  # the bias and zeros, so that rows stay aligned
 
 
 class Captioner(nn.Module):
-    """A conditional language model. Dropout is on exactly when a "dropout" key is given."""
+    """A conditional language model. Dropout is on exactly when a "dropout" key is given.
+
+    A model that reads both source words and features must work when a batch lacks either.
+    """
 
     config: Any
     vocabulary_size: int
     widths: tuple[tuple[str, int], ...]
+    compile_cost: ClassVar[int] = 1  # of a training shape, against that of one LSTM's
 
     @staticmethod
     def declare_inputs(config: Config) -> frozenset[str]:
@@ -42,7 +50,7 @@ class Captioner(nn.Module):
         """What the output layer reads after each of the given tokens. Steps come first."""
         raise NotImplementedError
 
-    def word_table(self) -> Float[Array, "vocabulary gates"]:
+    def word_table(self) -> Float[Array, "vocabulary gates"] | None:
         """E W_x + b for every word, so that `step` looks up what `states` multiplies."""
         raise NotImplementedError
 
@@ -54,8 +62,16 @@ class Captioner(nn.Module):
 
     def setup(self) -> None:
         shape = (self.vocabulary_size, self.config.hidden)
-        self.output_kernel = self.param("output_kernel", nn.initializers.glorot_uniform(), shape)
+        if not self.config.tied:
+            self.output_kernel = self.param("output_kernel", glorot, shape)
         self.output_bias = self.param("output_bias", nn.initializers.zeros, shape[:1])
+
+    @nn.nowrap
+    def _output_kernel(self, params: Params) -> Float[Array, "vocabulary hidden"]:
+        return params["embedding" if self.config.tied else "output_kernel"]
+
+    def _drop(self, x: Array) -> Array:
+        return dropout(self, x, self.config.dropout)
 
     def logits(self, hidden: Float[Array, "batch beam hidden"]) -> Float[Array, "batch beam words"]:
         """Padded to whole blocks. The bias is a row of the matrix, which spares a pass."""
@@ -65,11 +81,14 @@ class Captioner(nn.Module):
     def read(self, batch: Inputs) -> Float[Array, "steps batch hidden"]:
         return self.states(*self.encode(batch), batch["tokens"])
 
-    def __call__(self, batch: Inputs) -> Float[Array, "batch steps"]:
-        """The negative log-probability of each target token."""
+    def __call__(self, batch: Inputs, smoothing: float = 0.0) -> Float[Array, "batch steps"]:
+        """Each target's cross-entropy, with the share `smoothing` of it spread over all tokens."""
         hidden = self.read(batch)
         flat, targets = hidden.reshape(-1, hidden.shape[-1]), batch["targets"].T.ravel()
-        losses = token_losses(flat, self.output_kernel, self.output_bias, targets)
+        output = (flat, self._output_kernel(self.variables["params"]), self.output_bias, targets)
+        losses = token_losses(*output)
+        if smoothing:
+            losses += smoothing * smoothing_term(*output)
         return losses.reshape(hidden.shape[:2]).T
 
     @nn.nowrap
@@ -77,7 +96,7 @@ class Captioner(nn.Module):
         """The variables of `step` and `logits`: the parameters, and tables derived from them."""
         words = self.apply({"params": params}, method="word_table")
         spare = (0, -self.vocabulary_size % WORD_BLOCK)
-        kernel = jnp.pad(params["output_kernel"].T, ((0, _BIAS_ROWS), spare))
+        kernel = jnp.pad(self._output_kernel(params).T, ((0, _BIAS_ROWS), spare))
         bias = jnp.pad(params["output_bias"], spare, constant_values=IMPOSSIBLE)
         output = kernel.at[-_BIAS_ROWS].set(bias)
         return {"params": params, "tables": {"words": words, "output": output}}
@@ -89,4 +108,5 @@ class Captioner(nn.Module):
         if "objects" in widths:
             batch |= {"objects": batch["objects"][None], "object_count": jnp.ones(1, jnp.int32)}
         tokens = jnp.zeros((1, 1), jnp.int32)
+        batch |= {k: x for k, x in (("source", tokens), ("language", tokens[0])) if k in widths}
         return self.init({"params": key}, batch | {"tokens": tokens, "targets": tokens})["params"]

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from mmcap.config import Config, ElliottConfig
 from mmcap.models.base import Attention, Captioner, Inputs, Memory, State
-from mmcap.models.layers import Linear, Recurrent, dropout, glorot
+from mmcap.models.layers import Linear, Recurrent, glorot
 
 
 class Elliott(Captioner):
@@ -34,9 +34,6 @@ class Elliott(Captioner):
         self.layers = [Recurrent(hidden, self.config.cell) for _ in range(depth)]
         shape = (depth, self.layers[0].carried, hidden)
         self.initial_state = self.param("initial_state", nn.initializers.zeros, shape)
-
-    def _drop(self, x: Array) -> Array:
-        return dropout(self, x, self.config.dropout)
 
     def encode(self, inputs: Inputs) -> tuple[Memory, State]:
         shape = (inputs["tokens"].shape[0], self.config.hidden)

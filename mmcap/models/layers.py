@@ -34,10 +34,11 @@ class Linear(nn.Module):
 
 
 class Recurrent(nn.Module):
-    """One LSTM or GRU layer whose input is as wide as its state."""
+    """One LSTM or GRU layer. Its input is as wide as its state, unless `inner` says otherwise."""
 
     hidden: int
     cell: str = "lstm"
+    inner: int | None = None
 
     def setup(self) -> None:
         # An LSTM's forget gate, its second, starts with a bias of 1.
@@ -45,7 +46,8 @@ class Recurrent(nn.Module):
         shape = (self.hidden, len(biases) * self.hidden)
         # Glorot's scale for each gate's own square matrix, not for all of them side by side.
         each_gate = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
-        self.input_kernel = self.param("input_kernel", each_gate, shape)
+        inner = self.inner or self.hidden
+        self.input_kernel = self.param("input_kernel", each_gate, (inner, shape[1]))
         self.state_kernel = self.param("state_kernel", each_gate, shape)
         self.bias = self.param("bias", lambda _: jnp.repeat(biases, self.hidden))
 
@@ -53,10 +55,10 @@ class Recurrent(nn.Module):
     def carried(self) -> int:
         return 2 if self.cell == "lstm" else 1
 
-    def project(self, x: Float[Array, "*batch hidden"]) -> Float[Array, "*batch gates"]:
+    def project(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch gates"]:
         return project(x, self.input_kernel, self.bias)
 
-    def scan(self, x: Float[Array, "steps batch hidden"], carry: Carry) -> Carry:
+    def scan(self, x: Float[Array, "steps batch inner"], carry: Carry) -> Carry:
         """The carry after every step."""
         if self.cell == "lstm":
             return lstm_scan(x, self.input_kernel, self.bias, self.state_kernel, *carry)

@@ -1,6 +1,7 @@
 """Control over the memory layout and precision of matmul operands."""
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -11,11 +12,20 @@ IMPOSSIBLE = -1e30  # the logit of padding; -inf could turn to NaN in a matmul
 WORD_BLOCK = 64  # search reads logits in blocks of this many words, so they are padded to it
 
 
+def _in_memory(x: Array) -> Array:
+    """Keep XLA from folding what made x, or what reads it, into a matmul."""
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
 def matmul(a: Float[Array, "rows inner"], b: Float[Array, "inner columns"]) -> Array:
-    """a @ b. On a CPU, XLA ignores a default precision of bfloat16, so this rounds for it."""
-    if jax.config.values["jax_default_matmul_precision"] == BFLOAT16 and devices.on_cpu():
-        a, b = (lax.reduce_precision(x, 8, 7) for x in (a, b))
-    return a @ b
+    """a @ b. On a CPU, XLA ignores a default precision of bfloat16, so this converts for it.
+
+    Its bfloat16 kernel is fast for plain layouts only, and fails on some others.
+    """
+    if jax.config.values["jax_default_matmul_precision"] != BFLOAT16 or not devices.on_cpu():
+        return a @ b
+    a, b = (_in_memory(x.astype(jnp.bfloat16)) for x in (a, b))
+    return _in_memory(jnp.dot(a, b, precision="default", preferred_element_type=jnp.float32))
 
 
 def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
@@ -24,7 +34,7 @@ def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns ro
     Otherwise XLA folds the transpose into the matmul that reads it. On a CPU that picks a slower
     kernel, and inside a scan it repeats the transposing at every step.
     """
-    return lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1])
+    return _in_memory(matrix.T)
 
 
 @jax.custom_vjp

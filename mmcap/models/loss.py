@@ -18,6 +18,17 @@ def plain_token_losses(
     return -jnp.take_along_axis(log_probs, targets[:, None], axis=1)[:, 0]
 
 
+def smoothing_term(
+    hidden: Float[Array, "tokens hidden"],
+    kernel: Float[Array, "vocabulary hidden"],
+    bias: Float[Array, " vocabulary"],
+    targets: Int[Array, " tokens"],
+) -> Float[Array, " tokens"]:
+    """The mean of -log p over the vocabulary, less that of the target. It needs no logits."""
+    above_mean = (hidden * (kernel[targets] - kernel.mean(axis=0, keepdims=True))).sum(axis=1)
+    return above_mean + bias[targets] - bias.mean()
+
+
 def _forward(
     hidden: Array, kernel: Array, bias: Array, targets: Array
 ) -> tuple[Array, tuple[Array, ...]]:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from mmcap.config import Config, MatConfig
 from mmcap.errors import MmcapError
 from mmcap.models.base import Attention, Captioner, Inputs, Memory, State
-from mmcap.models.layers import Linear, Recurrent, dropout, glorot
+from mmcap.models.layers import Linear, Recurrent, glorot
 
 
 class Mat(Captioner):
@@ -43,9 +43,6 @@ class Mat(Captioner):
         if self.config.attention:
             self.key, self.query, self.combine = Linear(hidden), Linear(hidden), Linear(hidden)
             self.score = self.param("score", glorot, (hidden, 1))
-
-    def _drop(self, x: Array) -> Array:
-        return dropout(self, x, self.config.dropout)
 
     def _items(
         self, inputs: Inputs

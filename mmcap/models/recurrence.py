@@ -19,6 +19,8 @@ from mmcap.models.layout import matmul, transposed
 Hidden = Float[Array, "*batch hidden"]
 Gates = Float[Array, "*batch gates"]
 Kernel = Float[Array, "hidden gates"]
+InputKernel = Float[Array, "inner gates"]
+InputSteps = Float[Array, "steps batch inner"]
 HiddenSteps = Float[Array, "steps batch hidden"]
 GateSteps = Float[Array, "steps batch gates"]
 Start = Float[Array, "batch hidden"]
@@ -33,7 +35,7 @@ def _scan(step: Callable[..., Any], carry: Any, inputs: Any, reverse: bool = Fal
     return lax.scan(step, carry, inputs, reverse=reverse, unroll=1 if devices.on_cpu() else _UNROLL)
 
 
-def project(x: Hidden, kernel: Kernel, bias: Bias) -> Gates:
+def project(x: Float[Array, "*batch inner"], kernel: InputKernel, bias: Bias) -> Gates:
     """x W + b: what the inputs add to the gates."""
     return (x.reshape(-1, len(kernel)) @ kernel + bias[None]).reshape(*x.shape[:-1], -1)
 
@@ -78,7 +80,7 @@ def gru_scan(inputs: GateSteps, kernel: Kernel, h: Start) -> HiddenSteps:
 
 
 def plain_lstm_scan(
-    x: HiddenSteps, input_kernel: Kernel, bias: Bias, kernel: Kernel, h: Start, c: Start
+    x: InputSteps, input_kernel: InputKernel, bias: Bias, kernel: Kernel, h: Start, c: Start
 ) -> tuple[HiddenSteps, HiddenSteps]:
     """Return h and c after every step. This is the definition that `lstm_scan` is held to."""
 
@@ -97,7 +99,7 @@ def _forward(
         state = _advance(gates, state[1])
         return state, (*state, gates)
 
-    inputs = matmul(x.reshape(-1, len(kernel)), input_kernel) + bias[None]
+    inputs = matmul(x.reshape(-1, len(input_kernel)), input_kernel) + bias[None]
     h, c, gates = _scan(step, (h0, c0), inputs.reshape(*x.shape[:2], -1))[1]
     return (h, c), (x, input_kernel, kernel, h0, c0, h, c, gates)
 

@@ -35,6 +35,7 @@ class PartEpoch:
     tokens: int = 0
     loss: float = 0.0  # summed over the tokens
     seconds: float = 0.0
+    tallies: dict[str, float] = field(default_factory=dict)  # the sums of self-critical training
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,13 @@ def best_epoch(history: History) -> dict[str, Any]:
     return next(line for line in reversed(history) if line["best"])
 
 
+def check_history(history: Any, origin: object) -> History:
+    lines = validate(list[_Line], history, origin)
+    if lines and not lines[0].best:
+        raise MmcapError(f"{origin} has changed: its first epoch is not marked best.")
+    return history
+
+
 def _alone() -> Any:
     """Options that keep Orbax from waiting for other hosts."""
     host = jax.process_index()
@@ -98,8 +106,9 @@ def _checksum(item: Any) -> int:
 
 
 def _progress_checksum(progress: Progress) -> int:
-    plain = [progress.history, progress.part and asdict(progress.part)]
-    return zlib.crc32(json.dumps(plain, sort_keys=True).encode())
+    """Version 1 has no tallies, so they count only where there are any."""
+    part = progress.part and {key: x for key, x in asdict(progress.part).items() if x != {}}
+    return zlib.crc32(json.dumps([progress.history, part], sort_keys=True).encode())
 
 
 class Checkpoints:
@@ -125,11 +134,8 @@ class Checkpoints:
         with self._reading(step):
             folder = self._folder / str(step) / "progress"
             progress = validate(Progress, read_json(folder / "metadata"), "it")
-            lines = validate(list[_Line], progress.history, "its history")
-            expected = progress.checksums.get("progress")
-            if expected not in (None, _progress_checksum(progress)) or (
-                lines and not lines[0].best
-            ):
+            check_history(progress.history, "its history")
+            if progress.checksums.get("progress") not in (None, _progress_checksum(progress)):
                 raise ValueError("its history has changed")
             return progress
 

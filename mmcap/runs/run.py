@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
@@ -18,20 +18,23 @@ from mmcap import devices, hosts
 from mmcap.config import Config
 from mmcap.config_files import dotted, from_keys, to_yaml
 from mmcap.data.profile import Profile
-from mmcap.data.store import Dataset, Split
-from mmcap.errors import MmcapError
+from mmcap.data.store import Dataset
+from mmcap.errors import MmcapError, some
 from mmcap.files import PathLike, read_json, write_json, write_text
 from mmcap.models import build_model, declared_inputs
 from mmcap.models.base import Captioner, Params
 from mmcap.runs.checkpoints import Checkpoints, History
+from mmcap.runs.names import MARKER, locate_run, shipped_runs
+from mmcap.runs.packed import METRICS, WEIGHTS, Packed, write_weights
 from mmcap.schema import Many, validate
 from mmcap.stored import open_folder, write_versioned
+from mmcap.text.subwords import Subwords
 from mmcap.text.vocabulary import Vocabulary
 from mmcap.yaml_files import read_yaml
 
-VERSION = 1
+VERSION = 2
 SOURCE = "source"
-MARKER, _CONFIG, _VOCABULARY = "run.json", "config.yaml", "vocabulary.json"
+_CONFIG, _VOCABULARY, SUBWORDS = "config.yaml", "vocabulary.json", "subwords.model"
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,12 @@ class Marker:
     widths: dict[str, PositiveInt]
     scale: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     profiles: dict[Literal["image", "objects"], Profile] = field(default_factory=dict)
+    more_data: list[TrainedOn] = field(default_factory=list)
+    tasks: list[str] = field(default_factory=list)  # what it was trained to write from what
+
+    @property
+    def sets(self) -> list[TrainedOn]:
+        return [self.data, *self.more_data]
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,8 @@ def _write_settings(folder: Path, config: Config, marker: Marker) -> None:
 
 def create_run(folder: Path, config: Config, vocabulary: Vocabulary, marker: Marker) -> "Run":
     write_json(folder / _VOCABULARY, {"words": vocabulary.words})
+    if isinstance(vocabulary, Subwords):
+        (folder / SUBWORDS).write_bytes(vocabulary.model)
     _write_settings(folder, config, marker)
     return Run(folder)
 
@@ -83,7 +94,10 @@ class Run:
         self.config = from_keys(dotted(read_yaml(self.path / _CONFIG)), self.path / _CONFIG)
         if self.config.data.target is None or declared_inputs(self.config) != self.widths.keys():
             raise self._inconsistent()
+        self.extractor = next((one.extractor for one in marker.sets if one.extractor), None)
+        self.packed = (self.path / WEIGHTS).exists()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._weights = Packed(self.path) if self.packed else self.checkpoints
         self.source = Run(self.path / SOURCE) if self.config.source_model else None
 
     def _inconsistent(self) -> MmcapError:
@@ -96,7 +110,17 @@ class Run:
     def vocabulary(self) -> Vocabulary:
         path = self.path / _VOCABULARY
         words = validate(_Words, read_json(path), path).words
-        return Vocabulary(words, drop_unknown=self.config.data.rare_words == "drop")
+        if not self.config.data.subwords:
+            return Vocabulary(words, drop_unknown=self.config.data.rare_words == "drop")
+        try:
+            pieces = Subwords((self.path / SUBWORDS).read_bytes(), self.config.data.lowercase)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise MmcapError(
+                f"cannot read {self.path / SUBWORDS}. Restore it from a copy."
+            ) from error
+        if list(pieces.words) != words:
+            raise self._inconsistent()
+        return pieces
 
     @cached_property
     def model(self) -> Captioner:
@@ -107,9 +131,11 @@ class Run:
         return sum(leaf.size for leaf in jax.tree.leaves(_shapes(self.model)))
 
     def dataset(self, path: PathLike | None = None) -> Dataset:
-        """The data set at `path`, or else the one that the run was trained on."""
+        """The data set at `path`, or else the first that the run was trained on."""
         if path is not None:
             return Dataset(path)
+        if not self.marker.data.path:
+            raise MmcapError(f"{self.path.name} comes without its data set. Pass --data.")
         own = Path(self.marker.data.path)
         if own.is_dir() and (data := Dataset(own)).fingerprint == self.fingerprint:
             return data
@@ -117,13 +143,13 @@ class Run:
             f"{own}, where {self.path} was trained, has moved or changed. Pass --data."
         )
 
-    def captioned(self, data: Dataset, split: str) -> Split:
-        """The split's images that have captions in the languages that the run reads and writes."""
-        return data.split(split).having(*self.config.languages)
+    def _trained_on(self, paths: Sequence[str]) -> Marker:
+        first, *more = (replace(x, path=p) for x, p in zip(self.marker.sets, paths, strict=True))
+        return replace(self.marker, data=first, more_data=more)
 
-    def update(self, config: Config, data: Dataset) -> None:
+    def update(self, config: Config, sets: Sequence[Dataset]) -> None:
         """Record settings that changed on resuming."""
-        marker = replace(self.marker, data=replace(self.marker.data, path=str(data.path)))
+        marker = self._trained_on([str(data.path) for data in sets])
         if (config, marker) != (self.config, self.marker):
             hosts.on_lead(_write_settings, self.path, config, marker)
             self.config, self.marker = config, marker
@@ -132,16 +158,20 @@ class Run:
         if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, _shapes(self.model)):
             raise self._inconsistent()
 
+    def history(self) -> History:
+        """A line of metrics for each finished epoch."""
+        return self._weights.history()
+
     def best(self) -> "Trained":
         """The model at its best epoch so far."""
-        if (params := self.checkpoints.best_params()) is None:
+        if (params := self._weights.best_params()) is None:
             raise MmcapError(f"{self.path} has no checkpoint yet. Train it for an epoch first.")
         self.check_params(params)
         return Trained(self, devices.replicate(params))
 
     def write_metrics(self, history: History) -> None:
         """Bring metrics.jsonl level with the history, whose true copy is in the checkpoint."""
-        path = self.path / "metrics.jsonl"
+        path = self.path / METRICS
         text = "".join(json.dumps(line) + "\n" for line in history)
         if not path.exists() or path.read_bytes() != text.encode():
             write_text(path, text)
@@ -152,6 +182,14 @@ class Run:
             folder,
             ignore=shutil.ignore_patterns(".*", "cache", "tensorboard", "damaged-*"),
         )
+
+    def pack(self, folder: Path) -> None:
+        """Write a small copy to share, which names no path and cannot be resumed."""
+        if self.source is not None:
+            self.source.pack(folder / SOURCE)
+        marker = self._trained_on([""] * len(self.marker.sets))
+        create_run(folder, self.config, self.vocabulary, marker).write_metrics(self.history())
+        write_weights(folder, jax.device_get(self.best().params))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -171,6 +209,16 @@ class Run:
             yield
         finally:
             lock.release()
+
+
+def open_run(name: PathLike) -> Run:
+    """The run in this folder, or the shipped one of this name."""
+    if not (folder := locate_run(name)).exists():
+        raise MmcapError(
+            f"{name} is not an mmcap run: there is no such folder, and the shipped models are "
+            f"{some(shipped_runs())}."
+        )
+    return Run(folder)
 
 
 @dataclass(frozen=True)

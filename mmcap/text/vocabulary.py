@@ -10,6 +10,10 @@ SPECIALS = ("<pad>", "<bos>", "<eos>", "<unk>")
 PAD, BOS, EOS, UNK = range(len(SPECIALS))
 
 
+def before_end(ids: Iterable[int]) -> list[int]:
+    return list(takewhile(lambda n: n not in (EOS, PAD), ids))
+
+
 class Vocabulary:
     """The special tokens, then the words. A word outside it becomes UNK, or is dropped."""
 
@@ -19,12 +23,15 @@ class Vocabulary:
         self.tokens = SPECIALS + self.words
         self._ids = {word: number for number, word in enumerate(words, len(SPECIALS))}
 
-    @classmethod
-    def build(cls, captions: Iterable[str], min_count: int, drop_unknown: bool) -> "Vocabulary":
-        """Keep the words seen at least `min_count` times, the most frequent first."""
+    @staticmethod
+    def build(
+        captions: Iterable[str], min_count: int, drop_unknown: bool, known: Sequence[str] = ()
+    ) -> "Vocabulary":
+        """After the `known` words, those seen at least `min_count` times, most frequent first."""
         counts = Counter(chain.from_iterable(map(tokenize, captions)))
         words = [word for word, n in counts.items() if n >= min_count and word not in SPECIALS]
-        return cls(sorted(words, key=lambda word: (-counts[word], word)), drop_unknown)
+        words.sort(key=lambda word: (-counts[word], word))
+        return Vocabulary(list(dict.fromkeys([*known, *words])), drop_unknown)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -39,4 +46,9 @@ class Vocabulary:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The words before the first EOS."""
-        return " ".join(self.tokens[n] for n in takewhile(lambda n: n != EOS, ids))
+        return " ".join(self.tokens[n] for n in before_end(ids))
+
+    def word_places(self, ids: Sequence[int]) -> list[int]:
+        """For each token before EOS, the number of the decoded word that it is part of."""
+        ends = range(1, len(before_end(ids)) + 1)
+        return [max(1, len(self.decode(ids[:end]).split())) - 1 for end in ends]

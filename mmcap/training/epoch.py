@@ -1,6 +1,7 @@
 """One pass over the training split, for one run or for several seeds in one program."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,13 @@ import numpy as np
 
 from mmcap import devices, hosts
 from mmcap.console import progress_bar
+from mmcap.data.batches import Batch
+from mmcap.models.base import Params
 from mmcap.runs.checkpoints import PartEpoch, Progress
-from mmcap.runs.run import Run
+from mmcap.runs.run import Run, Trained
 from mmcap.training import schedule
 from mmcap.training.feed import Feed
+from mmcap.training.self_critical import Critic
 from mmcap.training.step import Settings, TrainState, make_step
 
 _STEPS_BETWEEN_HOST_POLLS = 16  # asking the other hosts whether to stop empties the device's queue
@@ -27,16 +31,27 @@ class Learner:
     feed: Feed
     state: TrainState
     progress: Progress
+    critic: Critic | None = None
 
     @property
     def place(self) -> tuple[int, int]:
         """The epoch in progress, and its finished batches."""
         return len(self.progress.history) + 1, (self.progress.part or PartEpoch()).batches
 
-    @property
-    def settings(self) -> Settings:
-        rate = schedule.learning_rate(self.run.config.train, self.progress.history)
-        return Settings(np.uint32(self.run.config.seed), np.float32(rate))
+    def learning_rate(self, batch: int) -> float:
+        """The rate for this batch of the epoch in progress."""
+        config, history, steps = self.run.config.train, self.progress.history, len(self.feed)
+        share = schedule.rate_share(config, len(history) * steps + batch, steps)
+        return schedule.learning_rate(config, history) * share
+
+    def settings(self, batch: int) -> Settings:
+        return Settings(np.uint32(self.run.config.seed), np.float32(self.learning_rate(batch)))
+
+    def study(self, params: Params, batch: Batch, number: int) -> tuple[Batch, dict[str, float]]:
+        """The batch to update on, and its tallies."""
+        if self.critic is None:
+            return batch, {"tokens": int(np.count_nonzero(batch["weights"]))}
+        return self.critic(Trained(self.run, params), batch, (self.place[0], number))
 
 
 def _stacked(trees: Sequence[Any], axis: int = 0) -> Any:
@@ -51,12 +66,21 @@ def _unstacked(state: TrainState, count: int) -> list[TrainState]:
     return list(map(devices.replicate, each))
 
 
+def _extended(part: PartEpoch, batches: int, loss: float, seconds: float, tally: Any) -> PartEpoch:
+    """The part of an epoch after some more of it, with the tallies of all hosts."""
+    added = {name: hosts.summed(value) for name, value in sorted(tally.items())}
+    tokens = part.tokens + round(added.pop("tokens"))
+    sums = {name: part.tallies.get(name, 0) + value for name, value in added.items()}
+    return PartEpoch(batches, tokens, loss, part.seconds + seconds, sums)
+
+
 def train_epoch(
     learners: Sequence[Learner], should_stop: Callable[[], bool] = lambda: False
 ) -> list[PartEpoch]:
     """Update the learners' states to the end of their epoch, or until told to stop.
 
-    They must stand at the same place, and differ in their seed only.
+    They must stand at the same place, and differ in their seed only. Only a learner that is
+    alone can have a critic.
     """
     (epoch, batches), run = learners[0].place, learners[0].run
     update = make_step(run.model, run.config.train, len(learners) > 1)
@@ -65,28 +89,32 @@ def train_epoch(
         one.state._replace(loss=np.float32(part.loss))
         for one, part in zip(learners, before, strict=True)
     ]
-    state, settings = devices.replicate(_stacked(states)), _stacked([x.settings for x in learners])
+    state = devices.replicate(_stacked(states))
     poll = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_HOST_POLLS
-    tokens, start = np.zeros(len(learners), np.int32), time.perf_counter()
+    tallies: list[Any] = [Counter() for _ in learners]
+    start = time.perf_counter()
     with progress_bar() as bar:
         title = f"epoch {epoch}/{run.config.train.max_epochs}"
         task = bar.add_task(title, total=len(learners[0].feed), completed=batches, rate="")
         for step in zip(*[one.feed.epoch(epoch, batches) for one in learners], strict=True):
-            state = update(state, settings, _stacked(step, axis=1))
+            ready = []
+            for one, given, tally in zip(learners, step, tallies, strict=True):
+                batch, counts = one.study(state.params, given, batches)
+                ready.append(batch)
+                tally.update(counts)
+            settings = _stacked([one.settings(batches) for one in learners])
+            state = update(state, settings, _stacked(ready, axis=1))
             batches += 1
-            tokens += [np.count_nonzero(batch["weights"]) for batch in step]
-            speed = tokens.sum() * jax.process_count() / (time.perf_counter() - start)
+            tokens = sum(tally["tokens"] for tally in tallies) * jax.process_count()
+            speed = tokens / (time.perf_counter() - start)
             bar.update(task, advance=1, rate=f"{speed:,.0f} tokens/s")
             if batches % poll == 0 and should_stop():
                 break
         jax.block_until_ready(state)
     seconds, done = time.perf_counter() - start, []
-    counts = hosts.joined(tokens[None]).sum(axis=0).tolist()
-    for one, own, part, count in zip(
-        learners, _unstacked(state, len(learners)), before, counts, strict=True
+    for one, own, part, tally in zip(
+        learners, _unstacked(state, len(learners)), before, tallies, strict=True
     ):
         one.state = own
-        done.append(
-            PartEpoch(batches, part.tokens + count, float(own.loss), part.seconds + seconds)
-        )
+        done.append(_extended(part, batches, float(own.loss), seconds, tally))
     return done

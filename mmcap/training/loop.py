@@ -4,20 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from mmcap import hosts
 from mmcap.console import note
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError
 from mmcap.evaluation.validation import Validation
-from mmcap.runs.checkpoints import History, PartEpoch, Progress, Saved, best_epoch
+from mmcap.runs.checkpoints import PartEpoch, Progress, Saved, best_epoch
 from mmcap.runs.run import Run, Trained
 from mmcap.training import schedule
 from mmcap.training.epoch import Learner, train_epoch
 from mmcap.training.feed import Feed
 from mmcap.training.interrupts import deferred_interrupts
-from mmcap.training.step import TrainState, initial_state, placed
+from mmcap.training.lessons import held_out, lessons_of
+from mmcap.training.self_critical import Critic
+from mmcap.training.step import TrainState, initial_state
 
 
 def _state(run: Run, saved: Saved | None) -> TrainState:
@@ -27,9 +27,9 @@ def _state(run: Run, saved: Saved | None) -> TrainState:
     run.check_params(saved.params)
     epochs, part = len(saved.progress.history), saved.progress.part
     place = f"after step {part.batches} of epoch {epochs + 1}" if part else f"after epoch {epochs}"
-    note(f"resuming {run.path} {place}")
-    optimizer = jax.tree.unflatten(jax.tree.structure(state.optimizer), saved.optimizer_leaves)
-    return placed(saved.params, optimizer, saved.step)
+    if saved.step:
+        note(f"resuming {run.path} {place}")
+    return state.restored(saved.params, saved.optimizer_leaves, saved.step)
 
 
 def _report(run: Run, line: dict[str, Any]) -> None:
@@ -38,8 +38,9 @@ def _report(run: Run, line: dict[str, Any]) -> None:
         for key, value in line.items()
         if key.startswith("val_") and key != "val_seconds"
     )
+    name = "reward" if "train_reward" in line else "loss"
     note(
-        f"epoch {line['epoch']}: loss {line['train_loss']:.3f}, "
+        f"epoch {line['epoch']}: {name} {line[f'train_{name}']:.3f}, "
         f"{line['train_tokens'] / line['train_seconds']:,.0f} tokens/s; "
         f"validation {scores}{' (best)' if line['best'] else ''}"
     )
@@ -61,27 +62,28 @@ def _check_finite(run: Run, epoch: int, value: float) -> None:
         )
 
 
-def _line(
-    run: Run, validation: Validation, state: TrainState, history: History, done: PartEpoch
-) -> dict[str, Any]:
+def _line(learner: Learner, validation: Validation, done: PartEpoch) -> dict[str, Any]:
     """Validate a finished epoch, and give its line of metrics."""
-    config = run.config.train
+    run, state, history = learner.run, learner.state, learner.progress.history
     line: dict[str, Any] = {
         "epoch": len(history) + 1,
         "step": int(state.step),
-        "learning_rate": schedule.learning_rate(config, history),
+        "learning_rate": learner.learning_rate(done.batches - 1),
         "train_loss": done.loss / done.tokens,
         "train_tokens": done.tokens,
         "train_seconds": round(done.seconds, 3),
-        **validation.measure(Trained(run, state.params)),
+        **validation.measure(Trained(run, state.stored[0])),
     }
+    if sums := done.tallies:
+        line["train_reward"] = 100 * sums["reward"] / sums["samples"]
+        line["reward_seconds"] = round(sums["reward_seconds"], 3)
     _check_finite(run, line["epoch"], line["val_perplexity"])
-    return line | {"best": schedule.improves(config.select, line, history)}
+    return line | {"best": schedule.improves(run.config.train.select, line, history)}
 
 
 def _save(learner: Learner) -> None:
     run, state, progress = learner.run, learner.state, learner.progress
-    run.checkpoints.save(int(state.step), state.params, state.optimizer, progress)
+    run.checkpoints.save(int(state.step), *state.stored, progress)
     if progress.part is None:
         run.write_metrics(progress.history)
         _report(run, progress.history[-1])
@@ -94,9 +96,7 @@ def _record(learner: Learner, validation: Validation, done: PartEpoch) -> None:
     if done.batches < len(learner.feed):
         learner.progress = Progress(history, done)
     else:
-        learner.progress = Progress(
-            [*history, _line(run, validation, learner.state, history, done)]
-        )
+        learner.progress = Progress([*history, _line(learner, validation, done)])
     hosts.on_lead(_save, learner)
 
 
@@ -104,14 +104,16 @@ def _unfinished(learners: Sequence[Learner]) -> list[Learner]:
     return [x for x in learners if not schedule.is_finished(x.run.config.train, x.progress.history)]
 
 
-def _train(starts: Sequence[tuple[Run, Saved | None]], data: Dataset) -> None:
+def _train(starts: Sequence[tuple[Run, Saved | None]], sets: Sequence[Dataset]) -> None:
     learners, validations = [], {}
     for run, saved in starts:
-        note(f"{run.path}: writes {run.config.language}, with {len(run.vocabulary):,} tokens")
-        feed = Feed(run, run.captioned(data, "train"))
-        validations[run] = Validation(run, run.captioned(data, "val"))
+        languages = " and ".join(run.config.targets)
+        note(f"{run.path}: writes {languages}, with {len(run.vocabulary):,} tokens")
+        lessons, exam = lessons_of(run.config, sets), held_out(run.config, sets)
+        feed, validations[run] = Feed(run, lessons), Validation(run, exam.split, exam.task)
+        critic = Critic(run, lessons) if run.config.train.self_critical else None
         progress = saved.progress if saved else Progress([])
-        learners.append(Learner(run, feed, _state(run, saved), progress))
+        learners.append(Learner(run, feed, _state(run, saved), progress, critic))
     with deferred_interrupts() as interrupted:
         while (learners := _unfinished(learners)) and not interrupted():
             # After a kill between two saves, the seeds that are behind catch up first.
@@ -126,7 +128,7 @@ def _train(starts: Sequence[tuple[Run, Saved | None]], data: Dataset) -> None:
         raise MmcapError(f"training of {learners[0].run.path} was interrupted.")
 
 
-def fit(runs: Sequence[Run], data: Dataset) -> None:
+def fit(runs: Sequence[Run], sets: Sequence[Dataset]) -> None:
     """Train from the latest whole checkpoint until the stopping rule holds.
 
     Several runs, which may differ in their seed only, train in one program.
@@ -138,8 +140,8 @@ def fit(runs: Sequence[Run], data: Dataset) -> None:
         hosts.on_lead(run.write_metrics, history)
         if not schedule.is_finished(run.config.train, history):
             starts.append((run, saved))
-    _train(starts, data)
+    _train(starts, sets)
     for run in runs:
-        history = run.checkpoints.history()
+        history = run.history()
         best = best_epoch(history)["epoch"]
         note(f"{run.path} is finished: epoch {best} of {len(history)} is best")

@@ -1,5 +1,6 @@
 """The learning rate, the best epoch and when to stop, as pure functions of the epochs so far."""
 
+import math
 from typing import Any
 
 from mmcap.config import TrainConfig
@@ -14,6 +15,19 @@ def learning_rate(config: TrainConfig, history: History) -> float:
             rate /= 2
         lowest = min(lowest, line["train_loss"])
     return rate
+
+
+def rate_share(config: TrainConfig, step: int, steps_an_epoch: int) -> float:
+    """Warm-up and decay: the share of the epoch's rate that update number `step`, from 0, takes."""
+    if step < config.warmup_steps:
+        return (step + 1) / config.warmup_steps
+    done = (step - config.warmup_steps) / (config.max_epochs * steps_an_epoch - config.warmup_steps)
+    return {
+        "none": 1.0,
+        "linear": 1 - done,
+        "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "inverse_sqrt": math.sqrt(max(1, config.warmup_steps) / (step + 1)),
+    }[config.decay]
 
 
 def improves(metric: str, line: dict[str, Any], earlier: History) -> bool:

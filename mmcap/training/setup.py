@@ -1,160 +1,123 @@
-"""Fitting a config to a data set, and making or reopening its run folder."""
+"""Making a run's folder."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
 
-from mmcap.config import Config, flatten
-from mmcap.config_files import load_config
+from mmcap.config import Config
 from mmcap.console import warn
+from mmcap.data.batches import FEATURES
 from mmcap.data.profile import feature_scale, profile
 from mmcap.data.store import Dataset
-from mmcap.errors import MmcapError, some, unknown
-from mmcap.evaluation.guards import feature_widths
+from mmcap.errors import MmcapError
+from mmcap.evaluation.guards import check_features, feature_widths
 from mmcap.evaluation.inputs import columns_for
 from mmcap.files import staged
 from mmcap.models import declared_inputs
 from mmcap.runs.run import SOURCE, Marker, Run, TrainedOn, create_run
+from mmcap.text.subwords import Subwords
 from mmcap.text.vocabulary import Vocabulary
+from mmcap.training.inherit import start_from
+from mmcap.training.lessons import (
+    Lesson,
+    held_out,
+    lessons_of,
+    sentences_of,
+    tasks_of,
+    warn_of_leaks,
+)
 from mmcap.training.schedule import is_finished
 
-# These change no epoch that was already trained, so they may differ when a run resumes.
-_FREE_KEYS = {
-    "train.max_epochs",
-    "train.patience",
-    "train.loader",
-    "train.tensorboard",
-    "decode.beam",
-    "decode.batch_size",
-}
 
-
-def _language(key: str, given: str | None, choices: list[str]) -> str:
-    if not choices:
-        raise MmcapError("a transfer model needs a data set with captions in two languages.")
-    if given is None and (len(choices) == 1 or "en" in choices):
-        return "en" if "en" in choices else choices[0]
-    if given is None:
-        raise MmcapError(f"set {key} to one of the data set's languages: {some(choices, 20)}.")
-    if given not in choices:
-        raise unknown(key, given, choices)
-    return given
-
-
-def resolve(config: Config, data: Dataset) -> Config:
-    """Fill in the languages: the one given, else the only one, else English."""
-    target, source = _language("data.target", config.data.target, data.languages), None
-    if config.source_model:
-        if config.data.source == target:
-            raise MmcapError(f"data.source and data.target are both {target!r}. Change one.")
-        others = [lang for lang in data.languages if lang != target]
-        source = _language("data.source", config.data.source, others)
-    return replace(config, data=replace(config.data, target=target, source=source))
-
-
-def source_config(config: Config, overrides: dict[str, Any], data: Dataset) -> Config:
-    """The config of a transfer model's source model: same overrides and seed, other language."""
-    assert config.source_model is not None
-    shared = {key: value for key, value in overrides.items() if key != "source_model"}
-    own = {"seed": config.seed, "data.target": config.data.source, "data.source": None}
-    source = load_config(config.source_model, shared | own)
-    if source.source_model:
-        raise MmcapError(
-            f"source_model {config.source_model} has a source model. Name one without."
-        )
-    return resolve(source, data)
-
-
-def _create(folder: Path, config: Config, data: Dataset, source: Run | None) -> Run:
-    widths = feature_widths(declared_inputs(config), data.arrays)
-    if source is not None:
-        widths["source_vector"] = source.config.model.hidden
-    held_out, split = (data.split(name).having(*config.languages) for name in ("val", "train"))
-    held_out.captions(config.language)
-    captions = (text for texts in split.captions(config.language) for text in texts)
-    vocabulary = Vocabulary.build(captions, config.data.min_count, config.data.rare_words == "drop")
+def _vocabulary(config: Config, lessons: Sequence[Lesson], parent: Run | None) -> Vocabulary:
+    """A parent's words are kept, and so are its subwords if the same number are asked for."""
+    data, captions = config.data, list(sentences_of(lessons))
+    old = parent.config.data if parent else None
+    if data.subwords:
+        if parent and old and (old.subwords, old.lowercase) == (data.subwords, data.lowercase):
+            return parent.vocabulary
+        return Subwords.learn(captions, data.subwords, data.lowercase)
+    known = parent.vocabulary.words if parent and old and not old.subwords else ()
+    vocabulary = Vocabulary.build(captions, data.min_count, data.rare_words == "drop", known)
     if not vocabulary.words:
-        raise MmcapError(
-            f"no training word occurs {config.data.min_count} times. Lower data.min_count."
-        )
-    marker = Marker(
-        TrainedOn(str(data.path), data.fingerprint, data.summary, data.origin.extractor),
-        widths,
-        feature_scale(split) if config.data.normalize and "image" in widths else 1.0,
-        {name: profile(split, name) for name in ("image", "objects") if name in widths},
+        raise MmcapError(f"no training word occurs {data.min_count} times. Lower data.min_count.")
+    return vocabulary
+
+
+def _marker(
+    config: Config,
+    sets: Sequence[Dataset],
+    lessons: Sequence[Lesson],
+    source: Run | None,
+    parent: Run | None,
+) -> Marker:
+    inputs = declared_inputs(config)
+    split = next((x.split for x in lessons if x.task.inputs & FEATURES), lessons[0].split)
+    features = feature_widths(inputs, split.arrays)
+    profiles = {name: profile(split, name) for name in ("image", "objects") if name in features}
+    if any(known.size == 0 for known in profiles.values()):
+        warn(f"the features of {split.data.path} are all zero, so every image will get one caption")
+    scale = feature_scale(split) if config.data.normalize and features else 1.0
+    if parent is not None and (shared := inputs & FEATURES & parent.widths.keys()):
+        check_features(parent, split, shared)
+        scale = parent.marker.scale
+    others = {
+        "source": 1,
+        "source_vector": source.config.model.hidden if source else 0,
+        "language": len(config.targets),
+    }
+    widths = features | {name: others[name] for name in sorted(inputs - FEATURES)}
+    first, *more = (
+        TrainedOn(str(x.path), x.fingerprint, x.summary, x.origin.extractor) for x in sets
     )
-    if any(known.size == 0 for known in marker.profiles.values()):
-        warn(f"the features of {data.path} are all zero, so every image will get one caption")
-    run = create_run(folder, config, vocabulary, marker)
-    if source is None:
-        columns_for(run, held_out)  # refuses options that these features cannot serve
+    return Marker(first, widths, scale, profiles, more, tasks_of(config, lessons))
+
+
+def _create(
+    folder: Path, config: Config, sets: Sequence[Dataset], source: Run | None, parent: Run | None
+) -> Run:
+    lessons, exam = lessons_of(config, sets), held_out(config, sets)
+    marker = _marker(config, sets, lessons, source, parent)
+    exam.split.captions(config.language)
+    if "source" in marker.widths and not any(lesson.task.source for lesson in lessons):
+        raise MmcapError(
+            f"no training caption has a source sentence in {config.data.source}. Add a data set "
+            "of translations, or set model.words=false."
+        )
+    run = create_run(folder, config, _vocabulary(config, lessons, parent), marker)
+    for lesson in (exam, *lessons[1:]) if source is None else ():
+        columns_for(run, lesson.split, lesson.task)  # refuses what these features cannot serve
+    if parent is not None:
+        start_from(run, parent)
     return run
 
 
 def _check_source(source: Run, config: Config, data: Dataset) -> None:
-    if source.config.language != config.data.source or source.source:
+    if source.config.language != config.data.source or source.config.data.source:
         raise MmcapError(
             f"{source.path} cannot be the source model: that must write {config.data.source!r} "
             "(data.source) and have no source model of its own."
         )
-    if not is_finished(source.config.train, source.checkpoints.history()):
+    if not is_finished(source.config.train, source.history()):
         raise MmcapError(f"{source.path} is not finished. Train it to the end first.")
     columns_for(source, data.split("val"))
 
 
-def create(out: Path, config: Config, data: Dataset, source: Config | Run | None) -> Run:
+def create(
+    out: Path,
+    config: Config,
+    sets: Sequence[Dataset],
+    source: Config | Run | None = None,
+    parent: Run | None = None,
+) -> Run:
     """Make the folder, with its source model inside: a finished one, or one yet to train."""
+    if config.train.self_critical and parent is None:
+        raise MmcapError("self-critical training improves a trained model. Name one with --init.")
+    warn_of_leaks(sets)
     with staged(out) as folder:
         if isinstance(source, Run):
-            _check_source(source, config, data)
+            _check_source(source, config, sets[0])
             source.copy_to(folder / SOURCE)
         elif source is not None:
-            source = _create(folder / SOURCE, source, data, None)
-        _create(folder, config, data, source)
+            source = _create(folder / SOURCE, source, sets, None, None)
+        _create(folder, config, sets, source, parent)
     return Run(out)
-
-
-class Stored(Protocol):
-    """A run, or the scores of one."""
-
-    @property
-    def path(self) -> Path: ...
-    @property
-    def config(self) -> Config: ...
-    @property
-    def fingerprint(self) -> str: ...
-
-
-def check_data(run: Run, data: Dataset) -> None:
-    """Refuse to go on with other data, naming the difference."""
-    old, new = run.marker.data.summary, data.summary
-    if run.fingerprint == data.fingerprint or not old:
-        return
-    changed = [key for key in old | new if old.get(key) != new.get(key)]
-    differences = (
-        f"the {key}"
-        if key.startswith("content")
-        else f"{key} ({old.get(key, 'none')}, now {new.get(key, 'none')})"
-        for key in changed
-    )
-    raise MmcapError(
-        f"{run.path} comes from another data set, {run.marker.data.path}. This one differs in "
-        f"{some(differences)}. Pass the data that it began with, or choose another --out."
-    )
-
-
-def check_same(stored: Stored, config: Config, fingerprint: str) -> None:
-    """Refuse to go on with another config or data fingerprint, naming the difference."""
-    if stored.fingerprint != fingerprint:
-        raise MmcapError(
-            f"{stored.path} comes from another data set (fingerprint {stored.fingerprint}, not "
-            f"{fingerprint}). Pass that one, or choose another --out."
-        )
-    old, new = flatten(stored.config), flatten(config)
-    changed = [key for key in old if key not in _FREE_KEYS and old[key] != new.get(key)]
-    if changed:
-        differences = some(f"{key}={old[key]} (now {new.get(key)})" for key in changed)
-        raise MmcapError(
-            f"{stored.path} was started with {differences}. Resume it with the same settings, "
-            "or choose another --out."
-        )

@@ -20,8 +20,23 @@ from mmcap.models.layout import BFLOAT16
 class TrainState(NamedTuple):
     params: Params
     optimizer: optax.OptState
-    step: Array
-    loss: Array | np.float32  # the summed word NLL since the epoch began
+    step: Array | np.int32
+    loss: Array | np.float32  # the summed token losses since the epoch began
+    average: Params = None  # the moving average of the parameters, if one is kept
+
+    @property
+    def stored(self) -> tuple[Params, Any]:
+        """The weights to validate and use, and all else that training needs to go on."""
+        if self.average is None:
+            return self.params, self.optimizer
+        return self.average, (self.optimizer, self.params)
+
+    def restored(self, weights: Params, leaves: list[Any], step: int) -> "TrainState":
+        """A state like this one, from what `stored` gave."""
+        rest = jax.tree.unflatten(jax.tree.structure(self.stored[1]), leaves)
+        if self.average is None:
+            return placed(weights, rest, step)
+        return placed(rest[1], rest[0], step, weights)
 
 
 class Settings(NamedTuple):
@@ -29,6 +44,10 @@ class Settings(NamedTuple):
 
     seed: np.uint32
     learning_rate: np.float32
+
+
+def _matrices(params: Params) -> Params:
+    return jax.tree.map(lambda x: x.ndim > 1, params)
 
 
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
@@ -40,6 +59,9 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
         optax.scale_by_adam()
         if config.optimizer == "adam"
         else optax.scale_by_schedule(lambda _: 1.0),
+        optax.add_decayed_weights(config.weight_decay, _matrices)
+        if config.weight_decay
+        else optax.identity(),
     )
 
 
@@ -50,18 +72,21 @@ def _initialiser(model: Captioner) -> Callable[[np.uint32], Params]:
 
 def initial_state(model: Captioner, config: TrainConfig, seed: int) -> TrainState:
     params = _initialiser(model)(np.uint32(seed))
-    return placed(params, jax.jit(make_optimizer(config).init)(params), 0)
+    average = None if config.average is None else jax.tree.map(jnp.copy, params)
+    return placed(params, jax.jit(make_optimizer(config).init)(params), 0, average)
 
 
-def placed(params: Params, optimizer: optax.OptState, step: int) -> TrainState:
-    return TrainState(*devices.replicate((params, optimizer, np.int32(step), np.float32(0))))
+def placed(
+    params: Params, optimizer: optax.OptState, step: int, average: Params = None
+) -> TrainState:
+    return devices.replicate(TrainState(params, optimizer, np.int32(step), np.float32(0), average))
 
 
 @cache
 def make_step(
     model: Captioner, config: TrainConfig, several_seeds: bool = False
 ) -> Callable[[TrainState, Settings, Batch], TrainState]:
-    """The loss is the weighted word NLL, summed and divided by the configured batch size.
+    """The loss is the weighted token losses, summed and divided by the configured batch size.
 
     So a token counts the same in every batch, however many devices or filler rows there are.
     With `several_seeds`, the seeds are the first axis of the state and settings, and the second
@@ -70,7 +95,9 @@ def make_step(
     optimizer = make_optimizer(config)
 
     def summed_loss(params: Params, batch: Batch, key: jax.Array) -> Float[Array, ""]:
-        losses: Any = model.apply({"params": params}, batch, rngs={"dropout": key})
+        losses: Any = model.apply(
+            {"params": params}, batch, config.label_smoothing, rngs={"dropout": key}
+        )
         return jnp.sum(losses * batch["weights"]) / config.batch_size
 
     def update(state: TrainState, settings: Settings, batch: Batch) -> TrainState:
@@ -79,8 +106,11 @@ def make_step(
             loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
         direction, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
         params = jax.tree.map(lambda p, d: p - settings.learning_rate * d, state.params, direction)
-        return TrainState(
-            params, optimizer_state, state.step + 1, state.loss + loss * config.batch_size
-        )
+        average = None
+        if config.average is not None:  # at first it follows closely, to forget the random start
+            keep = jnp.minimum(config.average, (state.step + 1) / (state.step + 10))
+            average = optax.incremental_update(params, state.average, 1 - keep)
+        total = state.loss + loss * config.batch_size
+        return TrainState(params, optimizer_state, state.step + 1, total, average)
 
     return devices.update_in_parallel(jax.vmap(update, (0, 0, 1)) if several_seeds else update)

@@ -1,4 +1,4 @@
-"""Training a config on a data set, from the start or from where it stopped."""
+"""Training a config on data sets, from the start or from where it stopped."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,74 +10,92 @@ from mmcap.config import Config
 from mmcap.config_files import Overrides, load_config, parse_overrides
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError
-from mmcap.files import PathLike, is_vacant
+from mmcap.files import PathLike, as_paths, is_vacant
 from mmcap.runs.checkpoints import best_epoch
-from mmcap.runs.run import Run
-from mmcap.training import setup
+from mmcap.runs.run import Run, open_run
+from mmcap.training.languages import resolve, source_config
 from mmcap.training.loop import fit
+from mmcap.training.resuming import check_data, check_same
 from mmcap.training.schedule import is_finished
+from mmcap.training.setup import create
 
 
-def _finish_source(inside: Run, asked: Config | Run | None, data: Dataset) -> None:
+def _finish_source(inside: Run, asked: Config | Run | None, sets: Sequence[Dataset]) -> None:
     """Train the source model inside a run. Once it is finished, no setting reaches it."""
+    finished = is_finished(inside.config.train, inside.history())
     if isinstance(asked, Run):
-        setup.check_same(inside, asked.config, asked.fingerprint)
-    elif asked is not None and not is_finished(inside.config.train, inside.checkpoints.history()):
-        setup.check_same(inside, asked, data.fingerprint)
-        inside.update(asked, data)
-    fit([inside], data)
+        check_same(inside, asked.config, asked.fingerprint)
+    elif asked is not None and not finished:
+        check_same(inside, asked, sets[0].fingerprint)
+        inside.update(asked, sets)
+    if not inside.packed:
+        fit([inside], sets)
 
 
 class Job(NamedTuple):
     config: Config  # resolved
     out: Path
     source: Config | Run | None  # a source model that is only a config is trained first
+    parent: Run | None = None  # whose weights a new run starts from
 
 
-def _open(job: Job, data: Dataset) -> Run:
+def _open(job: Job, sets: Sequence[Dataset]) -> Run:
     hosts.on_lead(
-        lambda: is_vacant(job.out) and setup.create(job.out, job.config, data, job.source)
+        lambda: is_vacant(job.out) and create(job.out, job.config, sets, job.source, job.parent)
     )
     run = Run(job.out)
-    setup.check_data(run, data)
-    setup.check_same(run, job.config, data.fingerprint)
+    if run.packed:
+        raise MmcapError(f"{run.path} is packed, and cannot train on. Start from it with --init.")
+    check_data(run, sets)
+    check_same(run, job.config, sets[0].fingerprint)
     return run
 
 
-def train_runs(jobs: Sequence[Job], data: Dataset) -> list[Run]:
+def train_runs(jobs: Sequence[Job], sets: Sequence[Dataset]) -> list[Run]:
     """Train or resume one run, or several seeds of one config together."""
     devices.configure()
-    runs = [_open(job, data) for job in jobs]
+    runs = [_open(job, sets) for job in jobs]
     with ExitStack() as locks:
         for run, job in zip(runs, jobs, strict=True):
             locks.enter_context(run.locked())
             if run.source is not None:
-                _finish_source(run.source, job.source, data)
-            run.update(job.config, data)
-        fit(runs, data)
+                _finish_source(run.source, job.source, sets)
+            run.update(job.config, sets)
+        fit(runs, sets)
     return runs
+
+
+def _open_sets(data: PathLike | Sequence[PathLike]) -> list[Dataset]:
+    sets = [Dataset(path) for path in as_paths(data)]
+    if not sets or len({one.fingerprint for one in sets}) < len(sets):
+        raise MmcapError("name each data set once with --data.")
+    return sets
 
 
 def train(
     config: PathLike,
-    data: PathLike,
+    data: PathLike | Sequence[PathLike],
     out: PathLike,
     overrides: Overrides = (),
     *,
     source_run: PathLike | None = None,
+    init: PathLike | None = None,
 ) -> dict[str, Any]:
     """Train `config`, a YAML path or shipped name, into the folder `out`, or resume that run.
 
-    `overrides` are "KEY=VALUE" strings or a mapping. A transfer config first trains its source
-    model, with the same overrides, unless `source_run` names a finished one. Returns the metrics
-    of the best epoch.
+    `data` is a data set or several. `overrides` are "KEY=VALUE" strings or a mapping. A new run
+    starts from the weights of the run `init`, if given. A transfer config first trains its source
+    model, with the same overrides, unless `source_run` names a finished one or `init` has one.
+    Returns the metrics of the best epoch.
     """
-    keys, dataset = parse_overrides(overrides), Dataset(data)
-    resolved = setup.resolve(load_config(config, keys), dataset)
+    keys, sets = parse_overrides(overrides), _open_sets(data)
+    resolved = resolve(load_config(config, keys), sets)
+    parent = open_run(init) if init is not None and is_vacant(Path(out)) else None
     source: Config | Run | None = None
     if source_run is not None and not resolved.source_model:
         raise MmcapError(f"{config} has no source model. Leave out --source-run.")
     if resolved.source_model:
-        source = Run(source_run) if source_run else setup.source_config(resolved, keys, dataset)
-    (run,) = train_runs([Job(resolved, Path(out), source)], dataset)
-    return best_epoch(run.checkpoints.history())
+        source = open_run(source_run) if source_run else parent and parent.source
+        source = source or source_config(resolved, keys, sets)
+    (run,) = train_runs([Job(resolved, Path(out), source, parent)], sets)
+    return best_epoch(run.history())

@@ -13,22 +13,25 @@ from bench.works import Round, Work
 from mmcap import devices
 from mmcap.config import Config
 from mmcap.data.store import Dataset
-from mmcap.evaluation.captions import caption_all
+from mmcap.decoding.decoder import Search
+from mmcap.evaluation.captions import Member, caption_all
 from mmcap.evaluation.inputs import columns_for
 from mmcap.runs.checkpoints import Progress
 from mmcap.runs.run import Run, Trained
 from mmcap.training import setup
 from mmcap.training.epoch import Learner, train_epoch
 from mmcap.training.feed import Feed
+from mmcap.training.languages import resolve
+from mmcap.training.lessons import lessons_of
 from mmcap.training.step import initial_state
 
 _BRIEF_EPOCHS = 4  # of training, before decoding is timed
 
 
 def _learner(folder: Path, config: Config, data: Dataset) -> Learner:
-    run = setup.create(folder, setup.resolve(config, data), data, None)
+    run = setup.create(folder, resolve(config, [data]), [data])
     state = initial_state(run.model, config.train, config.seed)
-    return Learner(run, Feed(run, data.split("train")), state, Progress([]))
+    return Learner(run, Feed(run, lessons_of(run.config, [data])), state, Progress([]))
 
 
 def _epoch(groups: list[list[Learner]]) -> tuple[int, float]:
@@ -67,7 +70,7 @@ def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     settings = replace(config.decode, beam=work.beam or 1)
 
     def decode() -> tuple[int, list[str]]:
-        captions = caption_all(trained, columns, settings)
+        captions = caption_all([Member(trained, columns)], Search(settings))
         return len(captions), [caption.text for caption in captions]
 
     return decode

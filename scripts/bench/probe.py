@@ -52,7 +52,9 @@ def _train(folder: Path, model: str, out: str) -> dict[str, Any]:
         "first_step_done": steps[0][2],
         "step_seconds": sum(end - start for _, start, end in compiled) / len(compiled),
         "stream_seconds": stream_seconds,
-        "shapes": len({tuple(shape) for shape in feeds[0]._plan.epoch(0, 1)[1]}),
+        "shapes": len(
+            {tuple(shape) for plan in feeds[0]._plans.values() for shape in plan.epoch(0, 1)[1]}
+        ),
     }
 
 

@@ -1,0 +1,19 @@
+base: translator/text
+data:
+  target: en
+  more_targets: [de]
+  source: en
+  pairing: translations
+  subwords: 5000
+  drop_source: 0.1
+  drop_image: 0.4
+model:
+  objects: true
+  image: true
+train:
+  max_epochs: 12
+  select: cider
+decode:
+  beam: 3
+  max_length: 50
+  length_penalty: 0.0

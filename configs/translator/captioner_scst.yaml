@@ -1,0 +1,12 @@
+base: translator/captioner
+model:
+  dropout: 0.1
+train:
+  self_critical: 5
+  batch_size: 32
+  learning_rate: 1.0e-4
+  warmup_steps: 50
+  weight_decay: 0
+  label_smoothing: 0
+  average: 0.995
+  max_epochs: 4

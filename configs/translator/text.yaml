@@ -1,0 +1,28 @@
+data:
+  source: en
+  target: de
+  subwords: 6000
+  mask_source: 0.05
+model:
+  kind: translator
+  hidden: 256
+  layers: 2
+  dropout: 0.25
+  objects: false
+  image: false
+train:
+  batch_size: 64
+  precision: bfloat16
+  learning_rate: 2.0e-3
+  warmup_steps: 500
+  decay: linear
+  clip_norm: 10
+  weight_decay: 0.1
+  label_smoothing: 0.1
+  average: 0.999
+  max_epochs: 30
+  select: moses_bleu
+decode:
+  beam: 5
+  max_length: 80
+  length_penalty: 1.0

@@ -1,0 +1,77 @@
+"""Controls that show whether a model uses an input, by spoiling that input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmcap.data.batches import FEATURES
+from mmcap.data.store import Split
+from mmcap.errors import MmcapError, unknown
+from mmcap.evaluation.task import MODALITIES, Task
+from mmcap.runs.run import Run
+from mmcap.text.vocabulary import SPECIALS, UNK
+
+
+def reads(run: Run, task: Task, modality: str) -> bool:
+    """Whether the image, or the source sentence, reaches the run's model by any way."""
+    if modality == "source":
+        return task.source is not None
+    return bool(FEATURES & {*task.inputs, *(run.source.widths if run.source else ())})
+
+
+def derangement(count: int, seed: int) -> np.ndarray:
+    """A seeded permutation that moves everything: one cycle through a random order."""
+    if count < 2:
+        raise MmcapError("--shuffle needs a split of at least two images.")
+    order = np.random.default_rng(seed).permutation(count)
+    return np.roll(order, 1)[np.argsort(order)]
+
+
+def with_sources(split: Split, lang: str, sentences: Sequence[Sequence[str]]) -> Split:
+    """The split with other sentences in this language."""
+    texts = [text | {lang: list(new)} for text, new in zip(split.texts, sentences, strict=True)]
+    return replace(split, texts=texts)
+
+
+def masked(sentence: str, share: float, random: np.random.Generator) -> str:
+    """Hide this share of the words, rounded up or down at random so that it holds on average."""
+    words = sentence.split()
+    hidden = random.permutation(len(words)) < int(share * len(words) + random.random())
+    return " ".join(SPECIALS[UNK] if hide else w for w, hide in zip(words, hidden, strict=True))
+
+
+@dataclass(frozen=True)
+class Controls:
+    shuffle: str | None = None  # the input that every image takes from another
+    mask_source: float | None = None  # the share of the source words that are hidden
+
+    def __post_init__(self) -> None:
+        if self.shuffle not in (None, *MODALITIES):
+            raise unknown("--shuffle", str(self.shuffle), MODALITIES)
+        if not 0 <= (self.mask_source or 0) <= 1:
+            raise MmcapError(f"--mask-source is a share from 0 to 1, not {self.mask_source}.")
+
+    def unread(self, run: Run, task: Task) -> tuple[str, str] | None:
+        """An input to spoil that the model does not read, and the option that asks for it."""
+        asked = [(self.shuffle, f"--shuffle {self.shuffle}")] if self.shuffle else []
+        asked += [("source", "--mask-source")] if self.mask_source else []
+        return next((pair for pair in asked if not reads(run, task, pair[0])), None)
+
+    def apply(self, split: Split, task: Task, seed: int) -> Split:
+        if self.shuffle == "image":
+            split = replace(split, rows=split.rows[derangement(len(split), seed)])
+        if task.source is None:
+            return split
+        sentences = split.captions(task.source)
+        if self.shuffle == "source":
+            sentences = [sentences[image] for image in derangement(len(split), seed)]
+        if self.mask_source:
+            random = np.random.default_rng([seed, 3])
+            sentences = [[masked(s, self.mask_source, random) for s in own] for own in sentences]
+        return with_sources(split, task.source, sentences)
+
+    @property
+    def signature(self) -> str:
+        shuffle = f"|shuffle:{self.shuffle}" if self.shuffle else ""
+        return shuffle + (f"|mask_source:{self.mask_source:g}" if self.mask_source else "")

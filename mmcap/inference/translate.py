@@ -1,0 +1,90 @@
+"""Translating plain text, a line in and a line out."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from mmcap import hosts, limits
+from mmcap.data.batches import Columns, Examples, Sources
+from mmcap.errors import MmcapError
+from mmcap.evaluation.captions import Member, caption_all, note_cut_off, search_for
+from mmcap.evaluation.ensemble import Runs, open_runs, warn_if_untrained
+from mmcap.evaluation.task import task_for
+from mmcap.files import PathLike, check_output, read_lines, write_text
+from mmcap.runs.run import Run
+
+
+def _language(run: Run, lang: str | None) -> str:
+    """The one asked for, or else the first that is not the source."""
+    if "source" not in run.widths:
+        raise MmcapError(
+            f"{run.path} is no translator of words. A transfer model takes new source sentences "
+            "through `mmcap generate --sources`."
+        )
+    return lang or next(code for code in run.config.targets if code != run.config.data.source)
+
+
+def _member(run: Run, lang: str, sentences: list[str]) -> Member:
+    _language(run, lang)
+    task = task_for(run.config, None, lang)
+    if task.source is None:
+        raise MmcapError(f"{run.path} translates from {task.lang}. Choose another --lang.")
+    task = task.without("image")
+    warn_if_untrained(run, task)
+    tokens, count = Examples.encode([sentences], run.vocabulary).tokens, len(sentences)
+    sources, language = Sources(tokens, np.arange(count + 1)), run.config.targets.index(task.lang)
+    columns = Columns(task.inputs, {}, np.arange(count), sources=sources, language=language)
+    return Member(run.best(), columns)
+
+
+def translate(
+    text: PathLike | Iterable[str],
+    out: PathLike | None = None,
+    *,
+    model: Runs = "translator-en-de",
+    lang: str | None = None,
+    beam: int | None = None,
+    length_penalty: float | None = None,
+    no_repeat: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    overwrite: bool = False,
+) -> list[str]:
+    """Translate a file's lines, or a list of sentences. An empty line stays empty.
+
+    `model` is a run or a shipped name, or several for an ensemble. `out` takes the lines. The
+    decoding options are those of `generate`.
+    """
+    if out is not None:
+        check_output(Path(out), overwrite)
+    in_file = isinstance(text, str | os.PathLike)
+    lines = (
+        read_lines(Path(text)) if isinstance(text, str | os.PathLike) else [*map(str.strip, text)]
+    )
+    for number, line in enumerate(lines, 1):
+        limits.check_caption(line, f"{text if in_file else 'the sentences'}, line {number}")
+    runs, sentences = open_runs(model), list(filter(None, lines))
+    search = search_for(
+        runs[0].config,
+        {
+            "beam": beam,
+            "length_penalty": length_penalty,
+            "no_repeat": no_repeat,
+            "batch_size": batch_size,
+        },
+        {"temperature": temperature, "top_k": top_k, "seed": seed},
+    )
+    lang = _language(runs[0], lang)
+    captions = (
+        caption_all([_member(run, lang, sentences) for run in runs], search) if sentences else []
+    )
+    note_cut_off(captions, search.settings)
+    found = iter(captions)
+    results = [next(found).text if line else "" for line in lines]
+    if out is not None:
+        hosts.on_lead(write_text, Path(out), "".join(f"{line}\n" for line in results))
+    return results

@@ -1,0 +1,92 @@
+"""The translator's blocks. Each normalises its input, and its caller adds the result to it."""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Bool, Float, Int
+
+from mmcap.models.layers import Carry, Linear, Recurrent
+from mmcap.models.layout import IMPOSSIBLE
+
+
+class FeedForward(nn.Module):
+    """W_2 relu(W_1 norm(x)), twice as wide inside."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        inner = Linear(2 * x.shape[-1], name="up")(nn.LayerNorm(name="norm")(x))
+        return Linear(x.shape[-1], name="down")(jax.nn.relu(inner))
+
+
+class Bidirectional(nn.Module):
+    """W [LSTM from the left ; LSTM from the right], each half as wide as x."""
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "steps batch hidden"], lengths: Int[Array, " batch"]
+    ) -> Float[Array, "steps batch hidden"]:
+        steps, batch, hidden = x.shape
+        left, right = (Recurrent(hidden // 2, inner=hidden, name=n) for n in ("left", "right"))
+        start = (jnp.zeros((batch, hidden // 2)),) * 2
+        # Each sentence is turned round within its own length, so that its padding stays last.
+        turned = (lengths[None] - 1 - jnp.arange(steps)[:, None]) % steps, jnp.arange(batch)[None]
+        x = nn.LayerNorm(name="norm")(x)
+        both = [left.scan(x, start)[0], right.scan(x[turned], start)[0][turned]]
+        return Linear(hidden, name="out")(jnp.concatenate(both, axis=2))
+
+
+class Recurrence(nn.Module):
+    """W LSTM(norm(x)), starting from c = W_c summary and h = tanh(c)."""
+
+    hidden: int
+
+    def setup(self) -> None:
+        self.norm, self.lstm = nn.LayerNorm(), Recurrent(self.hidden)
+        self.first, self.out = Linear(self.hidden), Linear(self.hidden)
+
+    def start(self, summary: Float[Array, "batch hidden"]) -> Carry:
+        c = self.first(summary)
+        return jnp.tanh(c), c
+
+    def scan(
+        self, x: Float[Array, "steps batch hidden"], carry: Carry
+    ) -> Float[Array, "steps batch hidden"]:
+        return self.out(self.lstm.scan(self.norm(x), carry)[0])
+
+    def step(
+        self, x: Float[Array, "batch beam hidden"], carry: Carry
+    ) -> tuple[Float[Array, "batch beam hidden"], Carry]:
+        carry = self.lstm.step(self.lstm.project(self.norm(x)), carry)
+        return self.out(carry[0]), carry
+
+
+class CrossAttention(nn.Module):
+    """Scaled dot-product attention with several heads. With nothing present, it gives zeros."""
+
+    hidden: int
+    heads: int
+
+    def setup(self) -> None:
+        self.norm = nn.LayerNorm()
+        self.query, self.key, self.value, self.out = (Linear(self.hidden) for _ in range(4))
+
+    def _by_head(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+
+    def remember(self, items: Float[Array, "batch items hidden"]) -> tuple[Array, Array]:
+        """The keys and values, by image and head."""
+        return self._by_head(self.key(items)), self._by_head(self.value(items))
+
+    def __call__(
+        self,
+        x: Float[Array, "batch queries hidden"],
+        memory: tuple[Array, Array],
+        present: Bool[Array, "batch items"],
+    ) -> tuple[Float[Array, "batch queries hidden"], Float[Array, "batch queries items"]]:
+        """The result, and the mean of the heads' weights."""
+        (keys, values), seen = memory, present[:, None, None]
+        queries = self._by_head(self.query(self.norm(x))) / keys.shape[-1] ** 0.5
+        scores = jnp.einsum("bhqd,bhid->bhqi", queries, keys)
+        weights = jax.nn.softmax(jnp.where(seen, scores, IMPOSSIBLE)) * seen
+        context = jnp.einsum("bhqi,bhid->bhqd", weights, values)
+        return self.out(context.swapaxes(1, 2).reshape(x.shape)), weights.mean(axis=1)

@@ -1,0 +1,42 @@
+"""The weights of a packed run: its best ones, in half precision, with nothing to resume from."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from mmcap.errors import MmcapError
+from mmcap.files import parse_json, read_names
+from mmcap.runs.checkpoints import History, check_history
+
+WEIGHTS, METRICS = "weights.safetensors", "metrics.jsonl"
+
+
+def write_weights(folder: Path, params: Any) -> None:
+    halves = {name: np.asarray(x, np.float16) for name, x in flatten_dict(params, sep="/").items()}
+    if not all(np.isfinite(x).all() for x in halves.values()):
+        raise MmcapError("these weights are too large for half precision.")
+    save_file(halves, folder / WEIGHTS)
+
+
+class Packed:
+    """Reads as a run's `Checkpoints` do."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def history(self) -> History:
+        path = self._folder / METRICS
+        return check_history([parse_json(line, path) for line in read_names(path)], path)
+
+    def best_params(self) -> Any:
+        try:
+            halves = load_file(self._folder / WEIGHTS)
+        except (SafetensorError, TypeError) as error:
+            raise MmcapError(
+                f"{self._folder / WEIGHTS} is damaged ({error}). Restore it from a copy."
+            ) from error
+        return unflatten_dict({name: x.astype(np.float32) for name, x in halves.items()}, sep="/")
