@@ -16,24 +16,32 @@ if TYPE_CHECKING:
     from mmcap.evaluation.score import score
     from mmcap.experiments.ablate import ablate
     from mmcap.experiments.demo import demo
+    from mmcap.inference.caption import caption
     from mmcap.inference.export import export
     from mmcap.inference.generate import generate
     from mmcap.inference.inspect import inspect
+    from mmcap.inference.load import load
     from mmcap.inference.logprob import logprob
     from mmcap.inference.translate import translate
+    from mmcap.reports.report import report
     from mmcap.training.train import train
+    from mmcap.vision.extract import extract
 
 __all__ = [
     "MmcapError",
     "__version__",
     "ablate",
+    "caption",
     "demo",
     "evaluate",
     "export",
+    "extract",
     "generate",
     "inspect",
+    "load",
     "logprob",
     "prepare",
+    "report",
     "score",
     "to_tfds",
     "train",
@@ -52,6 +60,10 @@ _HOMES = {
     "prepare": "data",
     "score": "evaluation",
     "to_tfds": "data",
+    "caption": "inference",
+    "extract": "vision",
+    "load": "inference",
+    "report": "reports",
     "train": "training",
     "translate": "inference",
 }

@@ -174,6 +174,11 @@ class Config:
         return (self.language, *self.data.more_targets)
 
     @property
+    def translates_into(self) -> str:
+        """The first target language that is not the source's."""
+        return next(lang for lang in self.targets if lang != self.data.source)
+
+    @property
     def languages(self) -> tuple[str, ...]:
         """The first target language, and any other that the model reads."""
         return tuple(dict.fromkeys(filter(None, (self.data.target, self.data.source))))

@@ -53,6 +53,11 @@ def padded_rows(rows: int) -> int:
     return rows + -rows % jax.device_count()
 
 
+def common_rows(rows: int) -> int:
+    """The same, with a power of two on each device, so that few sizes are ever compiled."""
+    return jax.device_count() << (padded_rows(rows) // jax.device_count() - 1).bit_length()
+
+
 def _split(batch: Any) -> Any:
     count = jax.local_device_count()
     return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)

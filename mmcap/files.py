@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from charset_normalizer import from_bytes
+from filelock import FileLock, Timeout
 from pydantic_core import from_json
 
 from mmcap import limits
@@ -159,6 +160,17 @@ def staged(path: Path) -> Iterator[Path]:
         finally:
             if old.exists() and not path.exists():
                 old.rename(path)
+
+
+@contextmanager
+def locked(folder: Path, refusal: str) -> Iterator[None]:
+    """Keep other writers out of a folder. The system drops the lock if the process dies."""
+    try:
+        held = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise MmcapError(refusal) from error
+    with held:
+        yield
 
 
 def write_text(path: Path, text: str) -> None:

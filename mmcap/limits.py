@@ -14,6 +14,7 @@ YAML_DEPTH = 20
 YAML_VALUES = 10_000  # with every alias expanded
 ARRAY_ROWS = 50_000_000
 IMAGE_VALUES = 1 << 24  # numbers for one image
+PHOTO = 120_000_000  # pixels
 TSV_LINE = 1 << 26  # bytes
 
 

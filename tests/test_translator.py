@@ -205,8 +205,11 @@ def test_a_text_only_set_trains_beside_one_with_features(scenes, english, tmp_pa
         (lambda run, mlm: mmcap.generate(run, "val", temperature=0), "temperature is 0"),
         (lambda run, mlm: mmcap.generate(run, "val", seed=1, beam=2), "Leave out --beam"),
         (lambda run, mlm: mmcap.evaluate(run, "val", mask_source=50), "from 0 to 1"),
-        (lambda run, mlm: mmcap.translate(["a"], model=mlm), "no translator"),
-        (lambda run, mlm: mmcap.translate(["a"], model=run, lang="en"), "translates from en"),
+        (lambda run, mlm: mmcap.translate(["a"], model=mlm), "reads no sentence"),
+        (
+            lambda run, mlm: mmcap.translate(["a"], model=run, lang="en"),
+            "en from the image, and reads no sentence",
+        ),
         (lambda run, mlm: mmcap.translate(["", "a" * 6000], model=run), "line 2"),
         (lambda run, mlm: mmcap.translate(["a"], model="nowhere"), "no such folder"),
     ],

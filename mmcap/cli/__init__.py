@@ -8,13 +8,16 @@ import typer
 
 from mmcap.cli import (
     ablate,
+    caption,
     demo,
     evaluate,
     export,
+    extract,
     generate,
     inspect,
     logprob,
     prepare,
+    report,
     score,
     to_tfds,
     train,
@@ -25,8 +28,8 @@ from mmcap.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in (
-    *(demo, prepare, inspect, train, generate, translate, evaluate),
-    *(score, logprob, ablate, export, to_tfds),
+    *(demo, caption, translate, extract, prepare, inspect, train, generate, evaluate),
+    *(score, logprob, ablate, report, export, to_tfds),
 ):
     app.command(module.__name__.rpartition(".")[2].replace("_", "-"))(module.command)
 

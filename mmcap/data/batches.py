@@ -53,6 +53,12 @@ class Columns:
         return self.objects.lengths + 1
 
     @property
+    def common_items(self) -> int:
+        """Room for every image's items, in one of few sizes, since each is a shape to compile."""
+        most = int(self.items.max())
+        return most + -most % _WIDTH_STEP
+
+    @property
     def sees(self) -> bool:
         return bool(self.inputs & FEATURES)
 

@@ -16,6 +16,7 @@ from mmcap.data.features.locate import locate
 from mmcap.data.features.rows import object_rows, vector_rows
 from mmcap.data.features.source import Context, Item
 from mmcap.data.readers import READERS
+from mmcap.data.recipe import Recipe
 from mmcap.data.records import Corpus, ReadOptions, Record, language_code, split_name
 from mmcap.data.splits import assign_splits, check_splits
 from mmcap.errors import MmcapError, some, unknown
@@ -56,6 +57,16 @@ def read_corpus(format: str, path: Path, options: ReadOptions) -> Corpus:
     if empty := sum(not text.strip() for text in texts):
         note(f"left out {empty:,} empty captions")
     return replace(corpus, records=[_tidy(record, path) for record in corpus.records])
+
+
+def _recipe(paths: Sequence[Path], extractor: str | None) -> Recipe | None:
+    """How `mmcap extract` made the features, if it made all of them."""
+    first, *rest = [Recipe.beside(path) for path in paths] or [None]
+    if first is None or any(other is None or not first.matches(other, False) for other in rest):
+        return None
+    if extractor is not None:
+        raise MmcapError(f"{paths[0]} records its extractor, {first.name}. Leave out --extractor.")
+    return rest[0] if rest else first
 
 
 def _with_progress(streams: Sequence[Iterator[Item]], images: int) -> Iterator[Item]:
@@ -100,6 +111,9 @@ def prepare(
     options = ReadOptions(language_code(lang) if lang else None, task, tokens, all_clauses)
     corpus = read_corpus(format, Path(path), options)
     records, features = corpus.records, features or corpus.features
+    recipe = _recipe([Path(given) for given in (features, objects) if given], extractor)
+    if recipe and features and not objects and Path(features, "objects.npz").is_file():
+        objects = features
     if feature_ids and not (features or objects):
         raise MmcapError("--feature-ids names the rows of --features. Pass both.")
     splits = (
@@ -116,9 +130,12 @@ def prepare(
         streams = [vector_rows(vectors, records, order)] if vectors else []
         streams += [object_rows(found, regions, records, order)] if found else []
         origin = store.Origin(
-            extractor,
+            recipe.name if recipe else extractor,
             by_position=any(located.by_position for located in (vectors, found) if located),
-            ground_truth_boxes=bool(regions and regions.ground_truth),
+            ground_truth_boxes=regions.ground_truth
+            if regions
+            else bool(found and recipe and recipe.boxes == "ground truth"),
+            recipe=recipe,
         )
         stored = [replace(records[n], split=splits[n]) for n in order]
         store_writer.write(folder, stored, _with_progress(streams, len(records)), origin)

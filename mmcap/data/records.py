@@ -7,7 +7,7 @@ from pathlib import Path
 
 ImageId = str | int
 
-IMAGE_EXTENSION = r"\.(?i:jpe?g|png|gif|bmp|webp|tiff?|heic)"
+IMAGE_EXTENSION = r"\.(?i:jpe?g|png|gif|bmp|webp|tiff?|heic|avif|jfif)"
 
 _SPLITS = {
     **dict.fromkeys(("dev", "valid", "validation"), "val"),

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt, StrictInt, StrictStr
 
 from mmcap.console import note
 from mmcap.data.containers import open_npy
+from mmcap.data.recipe import Recipe
 from mmcap.data.records import ImageId
 from mmcap.errors import MmcapError, some, unknown
 from mmcap.files import PathLike, parse_json
@@ -37,6 +39,20 @@ class Origin:
     extractor: str | None = None
     by_position: bool = False  # joined to the images without ids
     ground_truth_boxes: bool = False
+    recipe: Recipe | None = None  # if `mmcap extract` made them
+
+
+class Holder(Protocol):
+    """What a split knows of its data set."""
+
+    @property
+    def path(self) -> Path | str: ...
+    @property
+    def fingerprint(self) -> str: ...
+    @property
+    def origin(self) -> Origin: ...
+    @property
+    def arrays(self) -> Mapping[str, np.ndarray]: ...
 
 
 @dataclass(frozen=True)
@@ -74,7 +90,7 @@ class Split:
     ids: list[ImageId]
     rows: np.ndarray
     texts: list[dict[str, list[str]]]
-    data: "Dataset"
+    data: Holder
 
     def __len__(self) -> int:
         return len(self.ids)

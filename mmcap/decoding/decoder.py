@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Int
 
 from mmcap.config import DecodeConfig, Sampling
 from mmcap.decoding.search import Images, Step, beam_search, greedy, sample
-from mmcap.errors import MmcapError
 from mmcap.models.base import Captioner
 
 
@@ -48,8 +47,6 @@ class _Reader:
             return self._call("step", self._memory, state, token[:, None])[1:]
 
         state, first = step(self.start, tokens[:, 0])
-        if first is None:
-            raise MmcapError("this model has no attention. Leave out --attention.")
         later = lax.scan(step, state, tokens[:, 1:].T)[1]
         return jnp.concatenate([first[None], later]).transpose(1, 2, 0, 3)
 

@@ -142,9 +142,13 @@ def caption_all(members: Sequence[Member], search: Search) -> list[Caption]:
         raise MmcapError(f"--n-best must be from 1 to the beam, {beam}. Raise --beam.")
     if search.attention and len(members) > 1:
         raise MmcapError("an ensemble has no single attention. Leave out --attention.")
+    if search.attention and not trained.run.model.attends:
+        raise MmcapError(
+            f"{trained.run.path} has no attention. Leave out --attention or --pictures."
+        )
     run = searcher([member.trained for member in members], search)
     lengths = np.max([member.columns.source_lengths for member in members], axis=0)
-    size = devices.padded_rows(min(search.settings.batch_size, len(lengths)))
+    size = min(devices.padded_rows(search.settings.batch_size), devices.common_rows(len(lengths)))
     items, captions = columns.items * columns.sees, {}
     with progress_bar() as bar:
         task = bar.add_task("decoding", total=len(lengths), rate="")
@@ -152,7 +156,7 @@ def caption_all(members: Sequence[Member], search: Search) -> list[Caption]:
             real = rows[rows >= 0]
             share, words = np.maximum(hosts.own_share(rows), 0), common_width(lengths[real].max())
             first = {"tokens": np.full((len(share), 1), BOS, np.int32)}
-            inputs = [c.gather(share, int(c.items.max()), words=words) | first for _, c in members]
+            inputs = [c.gather(share, c.common_items, words=words) | first for _, c in members]
             found = run(inputs, _draws(search, share))
             if search.attention and "source" in inputs[0]:
                 found["source"] = hosts.joined(inputs[0]["source"])

@@ -6,6 +6,7 @@ import numpy as np
 
 from mmcap.console import warn
 from mmcap.data.profile import look_unrelated, profile
+from mmcap.data.recipe import Recipe
 from mmcap.data.store import Split
 from mmcap.errors import MmcapError
 from mmcap.runs.run import Run
@@ -56,11 +57,21 @@ def check_features(run: Run, split: Split, inputs: frozenset[str]) -> None:
                 f"{run.path} was trained on {name} features of width {run.widths[name]}, and "
                 f"these have width {width}. Use features from the same extractor."
             )
-    ours, theirs = run.extractor, split.data.origin.extractor
-    if widths and ours and theirs and ours.casefold() != theirs.casefold():
+    origin = split.data.origin
+    ours, theirs, recipe = (
+        run.extractor,
+        origin.extractor,
+        origin.recipe or Recipe.named(origin.extractor),
+    )
+    if run.recipe and recipe:
+        differ = not run.recipe.matches(recipe, "objects" in inputs)
+    else:
+        differ = bool(ours and theirs and ours.casefold() != theirs.casefold())
+    if widths and differ:
         raise MmcapError(
             f"{run.path} was trained on features from {ours}, and those of {split.data.path} "
-            f"are from {theirs}. Use features from the same extractor."
+            f"are from {theirs}{' with other weights' * (ours == theirs)}. Use features from the "
+            "same extractor."
         )
-    if split.data.fingerprint != run.fingerprint:
+    if split.data.fingerprint != run.fingerprint and not (run.recipe and origin.recipe):
         _compare_statistics(run, split, inputs)

@@ -1,26 +1,26 @@
 """Running a study: train and score what is missing from its grid, then write its tables."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mmcap import devices, hosts
 from mmcap.config import Config, flatten
 from mmcap.config_files import Overrides, locate, parse_overrides
-from mmcap.console import note, warn
+from mmcap.console import note
 from mmcap.data.store import Dataset
 from mmcap.decoding.decoder import Search
 from mmcap.errors import MmcapError
-from mmcap.evaluation.evaluate import MODEL_METRICS, evaluate_split
+from mmcap.evaluation.evaluate import MODEL_METRICS
 from mmcap.evaluation.request import Request
-from mmcap.evaluation.task import task_for
+from mmcap.experiments.measure import measure
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Cell, Study, grid, load_study
 from mmcap.experiments.tables import summarise, write_tables
 from mmcap.files import PathLike, is_vacant
 from mmcap.metrics.references import References
 from mmcap.metrics.scoring import choose, warn_of_failures
-from mmcap.runs.checkpoints import best_epoch
 from mmcap.runs.run import Run
 from mmcap.training.resuming import check_same
 from mmcap.training.train import Job, train_runs
@@ -68,34 +68,14 @@ class _Runner:
         return self._out / "scores" / f"{cell.name}.json"
 
     def _measure(self, cell: Cell, run: Run) -> Outcome:
-        job = ([run.best()], self._split, self._references[run.config.language])
-        search, out = Search(run.config.decode), run.path / f"captions-{self._split.name}.json"
-        _, report = evaluate_split(*job, Request(search), self.metrics, out)
-        for metric, cause in report.failures.items():
-            warn(f"{cell.name}: {metric} failed: {cause}")
-        controls: dict[str, Any] = dict.fromkeys(self._study.controls)
-        for name in controls:
-            request = Request(search, controls=self._study.control(name)[1])
-            if not request.controls.unread(run, task_for(run.config, self._split)):
-                _, found = evaluate_split(*job, request, [self._study.control_metric])
-                controls[name] = found.scores()
-        history = run.history()
-        training = {
-            "epochs": len(history),
-            "best_epoch": best_epoch(history)["epoch"],
-            "seconds": round(sum(line["train_seconds"] + line["val_seconds"] for line in history)),
-        }
-        rows = {name: measurement.rows for name, measurement in report.measurements.items()}
-        return Outcome(
-            self._path(cell),
-            cell.config,
-            run.fingerprint,
-            self._split.name,
-            training,
-            report.scores(),
-            controls,
-            rows,
+        references, request = (
+            self._references[run.config.language],
+            Request(Search(run.config.decode)),
         )
+        scoring = replace(self._study, metrics=self.metrics)
+        out = run.path / f"captions-{self._split.name}.json"
+        outcome, _ = measure(run.best(), self._split, references, request, scoring, out)
+        return replace(outcome, path=self._path(cell))
 
     def _has_control(self, stored: Outcome, name: str) -> bool:
         if (scores := stored.controls.get(name)) is None:

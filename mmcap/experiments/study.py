@@ -30,15 +30,9 @@ class System:
 
 
 @dataclass(frozen=True, config=STRICT)
-class Study:
-    systems: Annotated[dict[Name, System], Field(min_length=1)]
-    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] = field(
-        default_factory=lambda: [0, 1, 2]
-    )
-    groups: Annotated[dict[Name, Keys], Field(min_length=1)] = field(
-        default_factory=lambda: {"all": {}}
-    )
-    overrides: Keys = field(default_factory=dict)
+class Scoring:
+    """How runs are scored and compared."""
+
     baselines: list[str] = field(default_factory=list)
     split: str = "test"
     metrics: list[str] = field(default_factory=lambda: ["bleu4", "cider", "perplexity"])
@@ -56,6 +50,18 @@ class Study:
             shuffle
         )
         return f"{self.control_metric} ({', '.join(parts)})", Controls(shuffle, mask)
+
+
+@dataclass(frozen=True, config=STRICT, kw_only=True)
+class Study(Scoring):
+    systems: Annotated[dict[Name, System], Field(min_length=1)]
+    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] = field(
+        default_factory=lambda: [0, 1, 2]
+    )
+    groups: Annotated[dict[Name, Keys], Field(min_length=1)] = field(
+        default_factory=lambda: {"all": {}}
+    )
+    overrides: Keys = field(default_factory=dict)
 
 
 class Cell(NamedTuple):

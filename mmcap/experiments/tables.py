@@ -1,9 +1,7 @@
 """A study's means, deviations and p-values, as Markdown, CSV and LaTeX."""
 
-import csv
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +9,29 @@ import numpy as np
 from tabulate import tabulate
 
 from mmcap.experiments.outcome import Outcome
-from mmcap.experiments.study import Study
+from mmcap.experiments.study import Scoring, Study
 from mmcap.files import write_text
 from mmcap.metrics.scoring import reducer
 from mmcap.metrics.significance import p_value
+from mmcap.tables import as_csv, as_latex
 
 Row = dict[str, Any]
+Table = list[Row]
 Outcomes = Mapping[tuple[str, str], Sequence[Outcome]]  # by group and system, in order of seed
 
 
 def _p(metric: str, first: Sequence[Outcome], second: Sequence[Outcome]) -> float | None:
-    """None where there is nothing to compare: no statistics, or captions in different languages."""
+    """None where there is nothing to pair: no statistics, another language, or fewer seeds."""
     both = [*first, *second]
     languages = {outcome.config.language for outcome in both}
-    if first is second or len(languages) > 1 or any(metric not in o.statistics for o in both):
+    unlike = len(languages) > 1 or len(first) != len(second)
+    if first is second or unlike or any(metric not in o.statistics for o in both):
         return None
     own, other = (np.stack([o.statistics[metric] for o in runs]) for runs in (first, second))
     return p_value(own, other, reducer(metric, languages.pop()))
 
 
-def summarise(study: Study, metrics: Sequence[str], outcomes: Outcomes) -> list[Row]:
+def summarise(study: Scoring, metrics: Sequence[str], outcomes: Outcomes) -> list[Row]:
     """A row for each group, system and metric. If a metric failed for a seed, its mean is None."""
     rows = []
     for (group, system), runs in outcomes.items():
@@ -65,43 +66,44 @@ def _cell(row: Row) -> str:
     return f"{row['mean']:.1f}" + ("" if row["sd"] is None else f" ± {row['sd']:.1f}")
 
 
-def _tables(study: Study, rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
-    """For each group, its scores and then its p-values, each with a title."""
+def tables_of(scoring: Scoring, rows: Sequence[Row]) -> tuple[Table, Table]:
+    """One group's scores, and its p-values."""
+    scores: dict[str, Row] = {}
+    tests: dict[tuple[str, str], Row] = {}
+    for row in rows:
+        system = row["system"]
+        scores.setdefault(system, {"system": system})[row["metric"]] = _cell(row)
+        for name in scoring.baselines:
+            if (p := row[f"p_{name}"]) is not None:
+                line = tests.setdefault((name, system), {"system": system, "against": name})
+                line[row["metric"]] = f"{p:.4f}"
+    ordered = sorted(tests.values(), key=lambda line: scoring.baselines.index(line["against"]))
+    return list(scores.values()), ordered
+
+
+def _titled(study: Study, rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    seeds = f"mean ± s.d. of {len(study.seeds)} seeds" if study.seeds[1:] else "one seed"
     for group in study.groups:
-        scores: dict[str, Row] = {}
-        tests: dict[tuple[str, str], Row] = {}
-        for row in (row for row in rows if row["group"] == group):
-            system = row["system"]
-            scores.setdefault(system, {"system": system})[row["metric"]] = _cell(row)
-            for name in study.baselines:
-                if (p := row[f"p_{name}"]) is not None:
-                    line = tests.setdefault((name, system), {"system": system, "against": name})
-                    line[row["metric"]] = f"{p:.4f}"
-        seeds = f"mean ± s.d. of {len(study.seeds)} seeds" if study.seeds[1:] else "one seed"
-        yield f"{group}: {study.split} split, {seeds}", list(scores.values())
+        scores, tests = tables_of(study, [row for row in rows if row["group"] == group])
+        yield f"{group}: {study.split} split, {seeds}", scores
         if tests:
-            ordered = sorted(
-                tests.values(), key=lambda line: study.baselines.index(line["against"])
-            )
-            yield f"{group}: p-values by approximate randomisation", ordered
+            yield f"{group}: p-values by approximate randomisation", tests
+
+
+def _as_markdown(table: Table) -> str:
+    return tabulate(table, "keys", "github", missingval="-", disable_numparse=True) + "\n"
 
 
 def write_tables(folder: Path, study: Study, rows: Sequence[Row], outcomes: Outcomes) -> None:
     signatures = sorted({run.scores["signature"] for runs in outcomes.values() for run in runs})
-    for suffix, style, heading, remark in (
-        ("md", "github", "## {}\n\n", "`{}`\n\n"),
-        ("tex", "latex_booktabs", "% {}\n", "% {}\n"),
+    for suffix, render, heading, remark in (
+        ("md", _as_markdown, "## {}\n\n", "`{}`\n\n"),
+        ("tex", as_latex, "% {}\n", "% {}\n"),
     ):
         tables = [
-            heading.format(title)
-            + tabulate(table, "keys", style, missingval="-", disable_numparse=True)
-            + "\n\n"
-            for title, table in _tables(study, rows)
+            f"{heading.format(title)}{render(table)}\n" for title, table in _titled(study, rows)
         ]
         remarks = [remark.format(" ".join(signature.split())) for signature in signatures]
         write_text(folder / f"results.{suffix}", "".join(tables + remarks).rstrip() + "\n")
-    text = StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(row | {"mean": "failed"} if row["mean"] is None else row for row in rows)
-    write_text(folder / "results.csv", text.getvalue())
+    marked = [row | {"mean": "failed"} if row["mean"] is None else row for row in rows]
+    write_text(folder / "results.csv", as_csv(marked))

@@ -16,7 +16,8 @@ from mmcap.evaluation.task import task_for
 from mmcap.files import PathLike, check_output, read_aligned
 
 
-def _result(caption: Caption, columns: Columns, row: int) -> dict[str, Any]:
+def described(caption: Caption, columns: Columns, row: int) -> dict[str, Any]:
+    """A caption as plain values, with whatever was asked for beside it."""
     result: dict[str, Any] = {"caption": caption.text}
     if caption.alternatives:
         result["n_best"] = [{"caption": text, "score": x} for text, x in caption.alternatives]
@@ -90,7 +91,7 @@ def generate(
     captions = caption_all(members, request.search)
     note_cut_off(captions, search.settings)
     results = [
-        {"image_id": image, **_result(caption, members[0].columns, row)}
+        {"image_id": image, **described(caption, members[0].columns, row)}
         for row, (image, caption) in enumerate(zip(images.ids, captions, strict=True))
     ]
     if out is not None:

@@ -4,39 +4,29 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
 from mmcap import hosts, limits
-from mmcap.data.batches import Columns, Examples, Sources
+from mmcap.data.loose import loose_split
 from mmcap.errors import MmcapError
 from mmcap.evaluation.captions import Member, caption_all, note_cut_off, search_for
+from mmcap.evaluation.controls import reads
 from mmcap.evaluation.ensemble import Runs, open_runs, warn_if_untrained
+from mmcap.evaluation.inputs import columns_for
 from mmcap.evaluation.task import task_for
 from mmcap.files import PathLike, check_output, read_lines, write_text
 from mmcap.runs.run import Run
 
 
-def _language(run: Run, lang: str | None) -> str:
-    """The one asked for, or else the first that is not the source."""
-    if "source" not in run.widths:
-        raise MmcapError(
-            f"{run.path} is no translator of words. A transfer model takes new source sentences "
-            "through `mmcap generate --sources`."
-        )
-    return lang or next(code for code in run.config.targets if code != run.config.data.source)
-
-
 def _member(run: Run, lang: str, sentences: list[str]) -> Member:
-    _language(run, lang)
     task = task_for(run.config, None, lang)
     if task.source is None:
-        raise MmcapError(f"{run.path} translates from {task.lang}. Choose another --lang.")
-    task = task.without("image")
+        raise MmcapError(
+            f"{run.path} writes {task}, and reads no sentence. Choose another --model or --lang."
+        )
+    split = loose_split([{}] * len(sentences), [{task.source: [text]} for text in sentences])
+    if reads(run, task := task_for(run.config, split, lang), "image"):
+        raise MmcapError(f"{run.path} needs an image too. Use `mmcap caption --source`.")
     warn_if_untrained(run, task)
-    tokens, count = Examples.encode([sentences], run.vocabulary).tokens, len(sentences)
-    sources, language = Sources(tokens, np.arange(count + 1)), run.config.targets.index(task.lang)
-    columns = Columns(task.inputs, {}, np.arange(count), sources=sources, language=language)
-    return Member(run.best(), columns)
+    return Member(run.best(), columns_for(run, split, task))
 
 
 def translate(
@@ -78,7 +68,7 @@ def translate(
         },
         {"temperature": temperature, "top_k": top_k, "seed": seed},
     )
-    lang = _language(runs[0], lang)
+    lang = lang or runs[0].config.translates_into
     captions = (
         caption_all([_member(run, lang, sentences) for run in runs], search) if sentences else []
     )

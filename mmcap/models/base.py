@@ -40,6 +40,11 @@ class Captioner(nn.Module):
     def declare_inputs(config: Config) -> frozenset[str]:
         raise NotImplementedError
 
+    @property
+    def attends(self) -> bool:
+        """Whether `step` gives attention weights."""
+        return False
+
     def encode(self, inputs: Inputs) -> tuple[Memory, State]:
         """Read the conditioning inputs."""
         raise NotImplementedError

@@ -30,6 +30,10 @@ class Mat(Captioner):
             raise MmcapError("MAT reads no source sentence. Remove the key source_model.")
         return frozenset({"image", "objects"} if config.model.objects else {"image"})
 
+    @property
+    def attends(self) -> bool:
+        return self.config.attention
+
     def setup(self) -> None:
         super().setup()
         hidden, widths = self.config.hidden, dict(self.widths)

@@ -46,6 +46,10 @@ class Translator(Captioner):
             raise MmcapError("set one of model.words, model.objects and model.image to true.")
         return frozenset({"language", *(name for name, read in reads.items() if read)})
 
+    @property
+    def attends(self) -> bool:
+        return True
+
     def setup(self) -> None:
         super().setup()
         hidden, layers, widths = self.config.hidden, range(self.config.layers), dict(self.widths)

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -11,16 +11,16 @@ from typing import Annotated, Any, Literal
 
 import jax
 import numpy as np
-from filelock import FileLock, Timeout
 from pydantic import Field, PositiveInt
 
 from mmcap import devices, hosts
 from mmcap.config import Config
 from mmcap.config_files import dotted, from_keys, to_yaml
 from mmcap.data.profile import Profile
+from mmcap.data.recipe import Recipe
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError, some
-from mmcap.files import PathLike, read_json, write_json, write_text
+from mmcap.files import PathLike, locked, read_json, write_json, write_text
 from mmcap.models import build_model, declared_inputs
 from mmcap.models.base import Captioner, Params
 from mmcap.runs.checkpoints import Checkpoints, History
@@ -43,6 +43,7 @@ class TrainedOn:
     fingerprint: str
     summary: dict[str, str] = field(default_factory=dict)
     extractor: str | None = None
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ class Run:
         self.config = from_keys(dotted(read_yaml(self.path / _CONFIG)), self.path / _CONFIG)
         if self.config.data.target is None or declared_inputs(self.config) != self.widths.keys():
             raise self._inconsistent()
-        self.extractor = next((one.extractor for one in marker.sets if one.extractor), None)
+        named = next((one for one in marker.sets if one.extractor), marker.data)
+        self.extractor, self.recipe = named.extractor, named.recipe or Recipe.named(named.extractor)
         self.packed = (self.path / WEIGHTS).exists()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._weights = Packed(self.path) if self.packed else self.checkpoints
@@ -193,22 +195,11 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other trainers out. The system drops the lock if the process dies."""
-        lock = FileLock(self.path / ".lock")
-
-        def acquire() -> None:
-            try:
-                lock.acquire(blocking=False)
-            except Timeout as error:
-                raise MmcapError(
-                    f"another process is training {self.path}. Wait for it."
-                ) from error
-
-        hosts.on_lead(acquire)
-        try:
+        """Keep other trainers out."""
+        with ExitStack() as stack:
+            lock = locked(self.path, f"another process is training {self.path}. Wait for it.")
+            hosts.on_lead(stack.enter_context, lock)
             yield
-        finally:
-            lock.release()
 
 
 def open_run(name: PathLike) -> Run:

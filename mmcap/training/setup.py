@@ -67,7 +67,8 @@ def _marker(
     }
     widths = features | {name: others[name] for name in sorted(inputs - FEATURES)}
     first, *more = (
-        TrainedOn(str(x.path), x.fingerprint, x.summary, x.origin.extractor) for x in sets
+        TrainedOn(str(x.path), x.fingerprint, x.summary, x.origin.extractor, x.origin.recipe)
+        for x in sets
     )
     return Marker(first, widths, scale, profiles, more, tasks_of(config, lessons))
 

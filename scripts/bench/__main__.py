@@ -1,4 +1,4 @@
-"""Time training and decoding at the papers' sizes against PyTorch and the machine's GEMM rate."""
+"""Time training, decoding and extraction against PyTorch and the machine's GEMM rate."""
 
 import argparse
 import json
@@ -18,7 +18,11 @@ def measure(root: Path, options: argparse.Namespace) -> dict[str, Any]:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(root / "xla")  # so that compiling is measured
     results = {}
     for name in options.works.split(","):
-        work, folder = WORKS[name], root / WORKS[name].model
+        work, folder = WORKS[name], root / ("vision" if WORKS[name].networks else WORKS[name].model)
+        if work.networks and not folder.exists():
+            workload.write_photos(folder / "photos", options.photos)
+            with Worker("pytorch", name, folder, []) as writer:
+                writer.ask("write networks")
         if not folder.exists():
             more = 1 if work.model == "mat" else 3  # since the other model is quicker
             sizes = {"train": options.captions * more, "val": 2, "test": options.images * more**2}
@@ -42,6 +46,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds")
     parser.add_argument("--captions", type=int, default=2000, help="that MAT trains on in a round")
     parser.add_argument("--images", type=int, default=256, help="that MAT decodes in a round")
+    parser.add_argument("--photos", type=int, default=64, help="that are extracted in a round")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--out", type=Path, help="write the JSON here too")
     parser.add_argument("--scale", action="store_true", help=f"instead: {scale.__doc__}")
@@ -49,8 +54,8 @@ def main() -> None:
     if options.scale:
         print(scale.table())
         return
-    if min(options.rounds, options.captions, options.images) < 1:
-        parser.error("--rounds, --captions and --images must be at least 1")
+    if min(options.rounds, options.captions, options.images, options.photos) < 1:
+        parser.error("--rounds, --captions, --images and --photos must be at least 1")
     if len(set(works := options.works.split(",")) & WORKS.keys()) < len(works):
         parser.error(f"--works takes each of {', '.join(WORKS)} at most once")
     if options.out and options.out.exists():

@@ -32,6 +32,9 @@ def _summary(rounds: Rounds, ours: Rounds, about: dict[str, Any]) -> dict[str, A
         "mmcap_ratio": _spread(ratios),
         "compile_seconds": max(0, rounds[0]["seconds"] - usual),
     }
+    if isinstance(outcome, dict):
+        vectors = (outcome["vector"], ours[-1]["outcome"]["vector"])
+        return summary | {"correlation": statistics.correlation(*vectors)}
     if not isinstance(outcome, list):
         return summary | {"last_loss": outcome}
     return summary | {
@@ -69,14 +72,14 @@ def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[
             side: _summary(done[side], done["mmcap"], workers[side].ask("about")) for side in done
         }
         gemm = statistics.median(_rates([workers["mmcap"].ask("gemm") for _ in range(4)]))
-    if not work.beam:
+    if work.kind == "training":
         flop = MODELS[work.model].flop(config.model.hidden)
         for summary in sides.values():
             summary["share_of_gemm"] = summary["per_second"]["median"] * flop / gemm
     fastest = max(peers, key=lambda side: sides[side]["per_second"]["median"])
     return {
         "title": work.title,
-        "unit": "images" if work.beam else "tokens",
+        "unit": "tokens" if work.kind == "training" else "images",
         "per_round": done["mmcap"][0]["count"],
         "gemm_gflops": gemm / 1e9,
         "sides": sides,

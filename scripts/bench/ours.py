@@ -12,6 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from bench.works import Round, Work
 from mmcap import devices
 from mmcap.config import Config
+from mmcap.data.recipe import Recipe
 from mmcap.data.store import Dataset
 from mmcap.decoding.decoder import Search
 from mmcap.evaluation.captions import Member, caption_all
@@ -24,6 +25,8 @@ from mmcap.training.feed import Feed
 from mmcap.training.languages import resolve
 from mmcap.training.lessons import lessons_of
 from mmcap.training.step import initial_state
+from mmcap.vision.extractor import Extractor
+from mmcap.vision.photos import photos_in
 
 _BRIEF_EPOCHS = 4  # of training, before decoding is timed
 
@@ -74,6 +77,18 @@ def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
         return len(captions), [caption.text for caption in captions]
 
     return decode
+
+
+def extracting(side: str, work: Work, config: Config, folder: Path) -> Round:
+    networks = [str(folder / name) for name in ("backbone", "detector")[: work.networks]]
+    extractor = Extractor(Recipe(*networks, threshold=0))  # so that every image has 7 objects
+    photos = photos_in(folder / "photos")
+
+    def extract() -> tuple[int, dict[str, list[float]]]:
+        found = list(extractor(photos))
+        return len(found), {"vector": found[-1]["image"].tolist()}
+
+    return extract
 
 
 def gemm() -> tuple[int, None]:

@@ -17,15 +17,21 @@ def processor() -> str:
     return f"{name[1] if name else platform.processor()}{vectors}, {os.cpu_count()} cores"
 
 
+def _rate(value: float) -> str:
+    return f"{value:,.{int(value < 20)}f}"
+
+
 def _row(name: str, side: dict[str, Any], unit: str) -> dict[str, str]:
     if "last_loss" in side:
         check = f"loss {side['last_loss']:.2f}"
+    elif "correlation" in side:
+        check = f"correlation {side['correlation']:.5f}"
     else:
         check = f"{side['same_captions']:.1%} same, {side['words_per_caption']:.1f} words"
     ratio = "{median:.2f} ({min:.2f}–{max:.2f})".format(**side["mmcap_ratio"])
     return {
         "Side": name,
-        "A second": "{median:,.0f} ({min:,.0f}–{max:,.0f}) ".format(**side["per_second"]) + unit,
+        "A second": "{} ({}–{}) ".format(*map(_rate, side["per_second"].values())) + unit,
         "mmcap / side": "" if name == "mmcap" else ratio,
         "GEMM share": f"{side['share_of_gemm']:.0%}" if "share_of_gemm" in side else "",
         "Compiling": f"{side['compile_seconds']:.0f} s",

@@ -45,8 +45,10 @@ def main(side: str, name: str, folder: str, *overrides: str) -> None:
     config, job = MODELS[work.model].load(list(overrides)), None
     for request in map(str.strip, sys.stdin):
         if request == "open":
-            make = module.decoding if work.beam else module.training
-            job, reply = make(side, work, config, Path(folder)), {}
+            job, reply = getattr(module, work.kind)(side, work, config, Path(folder)), {}
+        elif request == "write networks":
+            import_module("bench.peer.extract").write_networks(Path(folder))
+            reply = {}
         elif request == "train briefly":
             module.train_briefly(config, Path(folder))
             reply = {}

@@ -7,6 +7,7 @@ its captions break off near that sentence's length. A tenth of the words follow 
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from scipy.stats import lognorm
 
 import mmcap
@@ -73,3 +74,12 @@ def _write_features(
 def prepare(folder: Path, model: Model) -> None:
     objects = folder / "objects.npy" if model.objects else None
     mmcap.prepare("multi30k", folder, folder / "data", features=folder, objects=objects)
+
+
+def write_photos(folder: Path, count: int) -> None:
+    """JPEGs of smooth noise, at the usual size of COCO's."""
+    folder.mkdir(parents=True)
+    random = np.random.default_rng(0)
+    for number in range(count):
+        small = Image.fromarray(random.integers(256, size=(120, 160, 3), dtype=np.uint8))
+        small.resize((640, 480)).save(folder / f"{number:05}.jpg", quality=90)

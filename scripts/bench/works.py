@@ -7,7 +7,8 @@ from typing import Any
 from mmcap.config import Config
 from mmcap.config_files import load_config
 
-# Does the work once. Returns the tokens or images done, and the mean loss or the captions.
+# Does the work once. Returns the tokens or images done, and something to compare:
+# the mean loss, the captions, or the last image's vector.
 Round = Callable[[], tuple[int, Any]]
 _EVERY_WORD_AND_OBJECT = ("data.min_count=1", "data.object_order=file")
 
@@ -43,6 +44,11 @@ class Work:
     model: str
     beam: int | None = None  # None to train
     seeds: int = 1
+    networks: int = 0  # to extract by the backbone, or by it and the detector
+
+    @property
+    def kind(self) -> str:
+        return "extracting" if self.networks else "decoding" if self.beam else "training"
 
 
 WORKS = {
@@ -51,4 +57,6 @@ WORKS = {
     "beam": Work("decode mat/mat, beam 20", "mat", beam=20),
     "greedy": Work("decode elliott/mlm, greedy", "mlm", beam=1),
     "seeds": Work("train 3 seeds of elliott/mlm", "mlm", seeds=3),
+    "extract": Work("extract, DINOv2", "mlm", networks=1),
+    "detect": Work("extract, DINOv2 and DETR", "mlm", networks=2),
 }

@@ -72,7 +72,11 @@ def _from_json(path: Path, records: Sequence[Record], size: Size | None) -> Boxe
     )
     objects = [found for found in content.annotations if not found.iscrowd]
     sizes = {str(image.id): image.size for image in content.images}
-    rows = _matched(path, [str(found.image_id) for found in objects], records)
+    files = {str(image.id): image.file_name for image in content.images}
+    ids = [str(found.image_id) for found in objects]
+    kinds = (ids, [files.get(image) or image for image in ids])
+    names = max(kinds, key=lambda names: sum(map(bool, rows_by_image(names, records))))
+    rows = _matched(path, names, records)
     scored = any(found.score is not None for found in objects)
 
     def of_record(index: int) -> Item:

@@ -8,7 +8,13 @@ from bench.peer.linear import DEVICE
 from bench.peer.search import decoding
 from bench.peer.train import training
 
-__all__ = ["about", "decoding", "training"]
+__all__ = ["about", "decoding", "extracting", "training"]
+
+
+def extracting(*job: Any) -> Any:
+    from bench.peer import extract  # only this work needs transformers
+
+    return extract.extracting(*job)
 
 
 def about() -> dict[str, Any]:

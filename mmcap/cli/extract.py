@@ -1,0 +1,41 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import mmcap
+from mmcap.cli import options
+from mmcap.errors import MmcapError, some
+
+
+def command(
+    photos: Annotated[Path, Argument(help="A folder of photographs. Those below it count too.")],
+    out: Annotated[Path, Option(help="The folder to write. An unfinished one is resumed.")],
+    backbone: Annotated[
+        str, Option(help="dinov2, resnet-50, resnet-101, vgg16, a name on the hub, or a folder.")
+    ] = "facebook/dinov2-small",
+    detector: Annotated[
+        str | None, Option(help="Find objects too: detr, a name on the hub, or a folder.")
+    ] = None,
+    boxes: Annotated[Path | None, Option(help="Take the objects' boxes from COCO JSON.")] = None,
+    threshold: Annotated[float, Option(help="An object's score must exceed it.")] = 0.5,
+    max_objects: Annotated[int, Option(min=1, help="Keep this many of the best.")] = 7,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Turn photographs into features for `mmcap prepare`."""
+    done = mmcap.extract(
+        photos,
+        out,
+        backbone=backbone,
+        detector=detector,
+        boxes=boxes,
+        threshold=threshold,
+        max_objects=max_objects,
+        overwrite=overwrite,
+    )
+    objects = f" and {done['objects']:,} objects" if detector or boxes else ""
+    print(f"wrote {done['images']:,} images{objects} to {out}")
+    if done["failed"]:
+        raise MmcapError(
+            f"left out {some(done['failed'])}. Mend or remove them, and run the same command."
+        )

@@ -1,0 +1,45 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import mmcap
+from mmcap.cli import options
+
+
+def command(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Runs, shipped names or studies.")],
+    out: Annotated[Path, Option(help="The HTML file to write.")],
+    split: options.Split = "val",
+    data: options.OtherData = None,
+    images: Annotated[Path | None, Option(help="The folder with the photographs.")] = None,
+    lang: options.Lang = None,
+    baseline: Annotated[
+        str | None, Option(help="The system to compare with. Default: the first.")
+    ] = None,
+    metrics: options.Metrics = None,
+    sentence_metric: Annotated[str, Option(help="Ranks single captions.")] = "cider",
+    beam: options.Beam = None,
+    seed: Annotated[int, Option(min=0, help="Picks the images that are shown.")] = 0,
+    assets: Annotated[
+        Path | None, Option(help="A folder for the figures (SVG, PDF) and tables (CSV, LaTeX).")
+    ] = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Write one self-contained page with scores, curves, examples and attention."""
+    mmcap.report(
+        runs,
+        out,
+        split=split,
+        data=data,
+        images=images,
+        lang=lang,
+        baseline=baseline,
+        metrics=metrics,
+        sentence_metric=sentence_metric,
+        beam=beam,
+        seed=seed,
+        assets=assets,
+        overwrite=overwrite,
+    )
+    print(f"wrote {out}")

@@ -1,0 +1,1 @@
+"""From photographs to features: published backbones and a detector, in Flax."""

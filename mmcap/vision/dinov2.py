@@ -1,0 +1,87 @@
+"""DINOv2 (Oquab et al., 2023): a vision transformer. The image's vector is its CLS token."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from jaxtyping import Array, Float
+
+from mmcap.errors import MmcapError
+from mmcap.vision.convert import Tree, dense, norm, scaled, stacked, under
+from mmcap.vision.layers import Attention, Dense, Features, Pixels, loaded, repeated
+from mmcap.vision.published import Published, Tensors
+
+
+class _Block(nn.Module):
+    heads: int
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch tokens width"]) -> Array:
+        y = nn.LayerNorm(self.epsilon, name="norm1")(x)
+        x += Attention(self.heads, name="attention")(y, y, y)
+        y = Dense(name="up")(nn.LayerNorm(self.epsilon, name="norm2")(x))
+        return x + Dense(name="down")(y * (1 + jax.lax.erf(y * 0.5**0.5)) / 2)
+
+
+class Dinov2(nn.Module):
+    patch: int
+    heads: int
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, pixels: Pixels) -> Features:
+        batch, side, patch = len(pixels), pixels.shape[1] // self.patch, self.patch
+        patches = pixels[:, : side * patch, : side * patch].reshape(batch, side, patch, side, -1)
+        x = Dense(name="embed")(patches.swapaxes(2, 3).reshape(batch, side * side, -1))
+        first = jnp.repeat(loaded(self, "first"), batch, axis=0)
+        x = jnp.concatenate([first, x + loaded(self, "positions")], axis=1)
+        x = repeated(_Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)
+        x = nn.LayerNorm(self.epsilon, name="norm")(x)
+        return x[:, 0], x[:, 1:].reshape(batch, side, side, -1)
+
+
+def _bicubic(new: int, old: int) -> Float[np.ndarray, "new old"]:
+    """PyTorch's resampling, whose cubic has a = -3/4 where JAX's has -1/2."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    d = np.abs(centres[:, None] - taps)
+    weights = np.where(d <= 1, (1.25 * d - 2.25) * d**2 + 1, -0.75 * (((d - 5) * d + 8) * d - 4))
+    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1).astype(int)])
+
+
+def _block(own: Tensors) -> Tree:
+    """Each branch's layer scale is folded into its last linear layer."""
+    attention = {
+        name: dense(own, f"attention.attention.{name}") for name in ("query", "key", "value")
+    }
+    out = scaled(dense(own, "attention.output.dense"), own["layer_scale1.lambda1"])
+    return {
+        "norm1": norm(own, "norm1"),
+        "attention": attention | {"out": out},
+        "norm2": norm(own, "norm2"),
+        "up": dense(own, "mlp.fc1"),
+        "down": scaled(dense(own, "mlp.fc2"), own["layer_scale2.lambda1"]),
+    }
+
+
+def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
+    config = published.config
+    if config.get("use_swiglu_ffn") or config.get("hidden_act", "gelu") != "gelu":
+        raise MmcapError(f"{published.name} has no GELU layers. Use DINOv2 small, base or large.")
+    tensors = {name.removeprefix("dinov2."): x for name, x in published.tensors.items()}
+    embeddings, side = under(tensors, "embeddings"), size // config["patch_size"]
+    positions = embeddings["position_embeddings"]
+    old = round((positions.shape[1] - 1) ** 0.5)
+    resize, grid = _bicubic(side, old), positions[0, 1:].reshape(old, old, -1)
+    grid = np.einsum("ya,xb,abw->yxw", resize, resize, grid, optimize=True)
+    layers = range(config["num_hidden_layers"])
+    params = {
+        "embed": dense(embeddings, "patch_embeddings.projection"),
+        "first": embeddings["cls_token"] + positions[:, :1],
+        "positions": grid.reshape(1, side * side, -1).astype(np.float32),
+        "blocks": stacked([_block(under(tensors, f"encoder.layer.{n}")) for n in layers]),
+        "norm": norm(tensors, "layernorm"),
+    }
+    epsilon = config.get("layer_norm_eps", 1e-6)
+    return Dinov2(config["patch_size"], config["num_attention_heads"], epsilon), params

@@ -1,0 +1,113 @@
+"""Photographs to an image vector and objects, by a recipe."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+
+import jax
+import numpy as np
+from PIL import Image
+
+from mmcap import devices
+from mmcap.data.features.maps import pool
+from mmcap.data.features.source import Item
+from mmcap.data.recipe import Recipe
+from mmcap.errors import MmcapError
+from mmcap.vision.networks import Network
+from mmcap.vision.photos import Photo, load
+
+Found = Item | MmcapError  # "image", and with objects their features, boxes, scores and labels
+Pictures = list[np.ndarray]  # what the backbone sees, and what any detector sees
+
+_ROWS_ON_A_CPU, _ROWS_ON_AN_ACCELERATOR = 4, 64
+_DETAIL = 3  # a JPEG is decoded to at least this many times the size that it is squashed to
+
+
+class Extractor:
+    """`backbone` and `detector` name other places for the recipe's weights."""
+
+    def __init__(
+        self, recipe: Recipe, backbone: str | None = None, detector: str | None = None
+    ) -> None:
+        self._networks = {"backbone": Network("backbone", backbone or recipe.backbone, recipe.size)}
+        if recipe.detector is not None:
+            name = detector or recipe.detector
+            self._networks["detector"] = Network("detector", name, recipe.detector_size)
+        for role, network in self._networks.items():
+            if recipe.digests.get(role, network.digest) != network.digest:
+                raise MmcapError(
+                    f"the weights in {network.name} are not those of the {role} that the model "
+                    f"was trained with, {getattr(recipe, role)}. Pass those with --{role} FOLDER."
+                )
+        found = self._networks.get("detector")
+        self.labels = found.labels if found else {}
+        self.recipe = replace(
+            recipe,
+            backbone=self._networks["backbone"].name,
+            detector=found.name if found else None,
+            digests={role: network.digest for role, network in self._networks.items()},
+        )
+
+    def _pictures(self, photo: Photo) -> Pictures | MmcapError:
+        """The detector sees the squashed picture enlarged, so both see the same detail."""
+        try:
+            picture = load(photo, _DETAIL * self.recipe.size)
+        except MmcapError as error:
+            return error
+        sizes = (self.recipe.size, self.recipe.detector_size)[: len(self._networks)]
+        return [
+            np.asarray(picture := picture.resize((n, n), Image.Resampling.BICUBIC)) for n in sizes
+        ]
+
+    def _objects(self, grid: np.ndarray, detected: Item) -> Item:
+        """The best above the threshold. Boxes without scores count as sure, the largest first."""
+        boxes = detected["boxes"].clip(0, 1)
+        scores = detected.get("scores", np.ones(len(boxes), np.float32))
+        order = np.lexsort((-(boxes[:, 2:] - boxes[:, :2]).prod(axis=1), -scores))
+        kept = order[scores[order] > self.recipe.threshold][: self.recipe.max_objects]
+        return {
+            "features": pool(grid, boxes[kept]).astype(np.float16),
+            "boxes": boxes[kept].astype(np.float32),
+            "scores": scores[kept],
+            "labels": detected.get("labels", np.zeros(len(boxes)))[kept].astype(np.int32),
+        }
+
+    def _batch(self, pictures: Sequence[Pictures], boxes: Sequence[Item | None]) -> list[Item]:
+        rows = np.arange(devices.common_rows(len(pictures))) % len(pictures)
+        (vectors, grids), *detected = (
+            network(np.stack(own)[rows])
+            for network, own in zip(
+                self._networks.values(), zip(*pictures, strict=True), strict=True
+            )
+        )
+        items = []
+        for row, given in enumerate(boxes):
+            own = {name: x[row] for name, x in detected[0].items()} if detected else given
+            objects = {} if own is None else self._objects(grids[row], own)
+            items.append({"image": vectors[row].astype(np.float16), **objects})
+        return items
+
+    def __call__(
+        self, photos: Iterable[Photo], boxes: Callable[[int], Item] | None = None
+    ) -> Iterator[Found]:
+        """Each photograph's features, or why it has none. Threads decode the next batches."""
+        size = _ROWS_ON_A_CPU if devices.on_cpu() else _ROWS_ON_AN_ACCELERATOR
+        size, waiting = size * jax.local_device_count(), enumerate(photos)
+        queue: deque[tuple[int, Future]] = deque()
+        with ThreadPoolExecutor(min(size, 16)) as threads:
+            while True:
+                more = islice(waiting, 3 * size - len(queue))
+                queue.extend((n, threads.submit(self._pictures, photo)) for n, photo in more)
+                if not queue:
+                    return
+                ready = {
+                    n: job.result()
+                    for n, job in (queue.popleft() for _ in range(min(size, len(queue))))
+                }
+                whole = {n: x for n, x in ready.items() if not isinstance(x, MmcapError)}
+                if whole:
+                    given = [boxes(n) if boxes else None for n in whole]
+                    ready |= zip(whole, self._batch(list(whole.values()), given), strict=True)
+                yield from ready.values()

@@ -1,0 +1,73 @@
+"""The layers that the backbones and the detector share. They only ever run published weights."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import lax
+from jaxtyping import Array, Float
+
+from mmcap import devices
+
+Pixels = Float[Array, "batch height width 3"]
+Map = Float[Array, "batch rows columns width"]
+Features = tuple[Float[Array, "batch vector"], Map]  # the image's vector, and the last map
+
+
+def loaded(module: nn.Module, name: str) -> Array:
+    """A parameter that comes from the weights, and so needs no shape or initialiser."""
+    return module.variables["params"][name]
+
+
+class Dense(nn.Module):
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        rows = x.reshape(-1, x.shape[-1]) @ loaded(self, "kernel") + loaded(self, "bias")[None]
+        return rows.reshape(*x.shape[:-1], -1)
+
+
+class Convolution(nn.Module):
+    """Padded by half its size. On a CPU it is one matmul over patches, which XLA runs faster."""
+
+    size: int
+    stride: int = 1
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch height width channels"]) -> Array:
+        size, stride, margin = self.size, self.stride, (self.size // 2,) * 2
+        kernel, bias = loaded(self, "kernel"), loaded(self, "bias")[None, None, None]
+        if not devices.on_cpu():
+            kernel, layout = kernel.reshape(size, size, x.shape[3], -1), ("NHWC", "HWIO", "NHWC")
+            return (
+                lax.conv_general_dilated(x, kernel, (stride,) * 2, [margin] * 2, None, None, layout)
+                + bias
+            )
+        _, height, width, _ = x.shape
+        x = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
+        x = jnp.concatenate([x[:, :, at : at + width : stride] for at in range(size)], axis=3)
+        x = jnp.concatenate([x[:, at : at + height : stride] for at in range(size)], axis=3)
+        return (x.reshape(-1, len(kernel)) @ kernel).reshape(*x.shape[:3], -1) + bias
+
+
+class Attention(nn.Module):
+    heads: int
+
+    @nn.compact
+    def __call__(self, queries: Array, keys: Array, values: Array) -> Array:
+        q, k, v = (
+            Dense(name=name)(x).reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+            for name, x in (("query", queries), ("key", keys), ("value", values))
+        )
+        scores = jnp.einsum("bhqd,bhkd->bhqk", q / q.shape[3] ** 0.5, k)
+        mixed = jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores), v)
+        return Dense(name="out")(mixed.swapaxes(1, 2).reshape(queries.shape))
+
+
+def repeated(layer: nn.Module, weights: Any, x: Array, *constants: Array) -> Array:
+    """Apply the layer with each set of its stacked weights in turn. It compiles only once."""
+
+    def step(x: Array, own: Any) -> tuple[Any, None]:
+        return layer.apply({"params": own}, x, *constants), None
+
+    return lax.scan(step, x, weights)[0]

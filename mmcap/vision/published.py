@@ -1,0 +1,70 @@
+"""Published weights, from the Hugging Face hub or a folder."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from mmcap.console import note
+from mmcap.data.recipe import is_hub_name
+from mmcap.errors import MmcapError
+from mmcap.files import read_json
+
+_FILES = ("config.json", "model.safetensors")
+
+Tensors = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Published:
+    name: str  # on the hub, or an absolute path
+    config: dict[str, Any]
+    tensors: Tensors
+    digest: str
+
+
+def _from_hub(name: str, file: str, option: str) -> Path:
+    """What is cached is used as it is, without asking the hub for anything newer."""
+    if isinstance(cached := try_to_load_from_cache(name, file), str):
+        return Path(cached)
+    note(f"downloading {file} of {name}")
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return Path(str(hf_hub_download(name, file)))
+    except Exception as error:  # the hub's client raises its own kinds and its HTTP library's
+        raise MmcapError(
+            f"the model {name} is needed, and is neither cached nor downloadable "
+            f"({type(error).__name__}). Copy {' and '.join(_FILES)} from "
+            f"https://huggingface.co/{name} into a folder, and pass that with {option} FOLDER."
+        ) from error
+
+
+def fetch(name: str, option: str) -> Published:
+    """`option` is the one by which a user names a folder in its place."""
+    if (folder := Path(name)).is_dir():
+        name, (config, weights) = str(folder.resolve()), (folder / file for file in _FILES)
+        if not (config.is_file() and weights.is_file()):
+            raise MmcapError(f"{folder} must hold {' and '.join(_FILES)}, as the hub has them.")
+    elif is_hub_name(name):
+        config, weights = (_from_hub(name, file, option) for file in _FILES)
+    else:
+        raise MmcapError(
+            f"{name} is neither a folder nor a name on the hub, such as facebook/dinov2-small. "
+            f"Pass one with {option}."
+        )
+    if not isinstance(settings := read_json(config), dict):
+        raise MmcapError(f"{config} is no model's config. Copy it again.")
+    try:
+        tensors = load_file(weights)
+    except (SafetensorError, TypeError) as error:
+        raise MmcapError(
+            f"cannot read {weights} ({error}). Delete it and fetch it again."
+        ) from error
+    with weights.open("rb") as file:
+        return Published(name, settings, tensors, hashlib.file_digest(file, "sha256").hexdigest())

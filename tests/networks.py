@@ -1,0 +1,99 @@
+"""Tiny PyTorch networks with random weights, saved as the hub has the real ones."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import nn
+
+RESNET = {"embedding_size": 8, "hidden_sizes": [16, 16, 32, 32], "depths": [2, 2, 3, 2]}
+
+
+def _randomised(model, spread):
+    """Defaults such as a scale of 1 and a mean of 0 would hide mistakes."""
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            noise = torch.randn_like(tensor)
+            inputs = tensor[0].numel() if tensor.ndim > 1 else 0
+            if "running_var" in name:
+                tensor.copy_(1 + noise.abs())
+            else:
+                tensor.copy_(noise * spread / inputs**0.5 if inputs else tensor + noise / 5)
+    return model.eval()
+
+
+def dinov2(folder, seed=0):
+    torch.manual_seed(seed)
+    config = transformers.Dinov2Config(
+        hidden_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=518, patch_size=14
+    )
+    (model := _randomised(transformers.Dinov2Model(config), 1.5)).save_pretrained(folder)
+
+    def run(pixels):
+        tokens = model(pixels).last_hidden_state
+        return tokens[:, 0], tokens[:, 1:].unflatten(1, (16, 16))
+
+    return run
+
+
+def resnet(folder):
+    torch.manual_seed(0)
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**RESNET))
+    _randomised(model, 1.2).save_pretrained(folder)
+
+    def run(pixels):
+        found = model.resnet(pixels)
+        return found.pooler_output.flatten(1), found.last_hidden_state.permute(0, 2, 3, 1)
+
+    return run
+
+
+def vgg16(folder):
+    """timm's layout, in which fc6 and fc7 are convolutions."""
+    torch.manual_seed(0)
+    layers, width = [], 3
+    for depth in (2, 2, 3, 3, 3):
+        for _ in range(depth):
+            layers += [nn.Conv2d(width, width := 6, 3, padding=1), nn.ReLU()]
+        layers.append(nn.MaxPool2d(2))
+    head = nn.ModuleDict({"fc1": nn.Conv2d(6, 20, 7), "fc2": nn.Conv2d(20, 20, 1)})
+    model = _randomised(
+        nn.ModuleDict({"features": nn.Sequential(*layers), "pre_logits": head}), 1.4
+    )
+    folder.mkdir(exist_ok=True)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"architecture": "vgg16"}))
+
+    def run(pixels):
+        last = model["features"][:-1](pixels)
+        vector = head["fc2"](head["fc1"](layers[-1](last)).relu()).relu()
+        return vector.flatten(1), last.permute(0, 2, 3, 1)
+
+    return run
+
+
+def detr(folder):
+    torch.manual_seed(0)
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 24}
+    config = transformers.DetrConfig(
+        backbone_config=transformers.ResNetConfig(**RESNET, out_features=["stage4"]),
+        d_model=16,
+        num_queries=9,
+        id2label={0: "cat", 1: "<b>dog</b>"},
+        **{f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()},
+    )
+    model = _randomised(transformers.DetrForObjectDetection(config), 1.2)
+    for name, weight in model.model.decoder.named_parameters():
+        weight.data *= 4 if "q_proj" in name else 1  # or every query finds the same
+    model.model.query_position_embeddings.weight.data *= 4
+    model.class_labels_classifier.bias.data[-1] = -1  # so that it finds something
+    model.save_pretrained(folder)
+
+    def run(pixels):
+        found = model(pixels)
+        scores, labels = found.logits.softmax(2)[..., :-1].max(2)
+        corners = transformers.image_transforms.center_to_corners_format(found.pred_boxes)
+        return {"scores": scores, "labels": labels, "boxes": corners.clip(0, 1)}
+
+    return run
