@@ -1,3 +1,5 @@
+# One model that captions in English and German, and translates with or without the image.
+#   mmcap train translator/captioner --data CAPTIONS --data TRANSLATIONS --out RUN
 base: translator/text
 data:
   target: en

@@ -1,3 +1,5 @@
+# Self-critical fine-tuning of translator/captioner, which makes the shipped captioner.
+#   mmcap train translator/captioner_scst --data CAPTIONS --data TRANSLATIONS --init RUN --out NEW
 base: translator/captioner
 model:
   dropout: 0.1

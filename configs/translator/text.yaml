@@ -1,3 +1,5 @@
+# Translation from words alone: the recipe of the shipped translator-en-de.
+#   mmcap train translator/text --data MULTI30K --out RUN
 data:
   source: en
   target: de
