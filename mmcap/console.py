@@ -1,5 +1,8 @@
 """Progress and warnings. They go to stderr, so that stdout holds only results."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -8,6 +11,16 @@ _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft
 
 def silence() -> None:
     _console.quiet = True
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For work that will be done again, and can speak then."""
+    before, _console.quiet = _console.quiet, True
+    try:
+        yield
+    finally:
+        _console.quiet = before
 
 
 def note(message: str) -> None:

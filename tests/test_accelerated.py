@@ -60,9 +60,10 @@ def test_seeds_in_one_program_train_as_they_do_in_turn(data, tmp_path, monkeypat
         assert metrics_of(runs[0]) == [pytest.approx(x, rel=1e-4) for x in metrics_of(runs[1])]
 
 
-def test_each_seed_in_one_program_has_its_own_learning_rate():
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_each_seed_in_one_program_has_its_own_learning_rate(precision):
     model, params, batch = random_model("elliott/mlm")
-    config = TrainConfig(optimizer="sgd")
+    config = TrainConfig(optimizer="sgd", precision=precision)
     one = jax.device_get(placed(params, make_optimizer(config).init(params), 0))
     state, both = epoch._stacked([one, one]), epoch._stacked([batch, batch], axis=1)
     settings = Settings(np.uint32([0, 0]), np.float32([1, 0.5]))

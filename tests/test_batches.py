@@ -10,9 +10,10 @@ from mmcap import MmcapError
 from mmcap.config import DataConfig
 from mmcap.data import stream
 from mmcap.data.batches import FILLER, Columns, Examples, Sources, build_batch
+from mmcap.data.noise import with_noise
 from mmcap.data.objects import select_objects
-from mmcap.data.plan import MAX_SHAPES, Plan, fastest_steps
-from mmcap.text.vocabulary import BOS, EOS, Vocabulary
+from mmcap.data.plan import MAX_SHAPES, Plan, fastest_steps, interleaved
+from mmcap.text.vocabulary import BOS, EOS, UNK, Vocabulary
 
 PAPER = [(2, 10), (4, 15), (6, 20), (8, 30)]
 ARRAYS = {
@@ -112,3 +113,18 @@ def test_tf_data_and_the_plain_iterator_give_the_same_batches(monkeypatch):
         assert ours.keys() == theirs.keys()
         for name in ours:
             assert_array_equal(ours[name], theirs[name], strict=True)
+
+
+def test_training_hides_the_source_or_the_image_and_never_both():
+    batch = {"source": np.tile([7, 8, EOS, 0], (5000, 1)), "image": np.ones((5000, 1))}
+    config = DataConfig(drop_source=0.2, drop_image=0.7, mask_source=0.1)
+    noisy = with_noise(batch, config, np.random.default_rng(0).random((5000, 5)))
+    silent, kept = ~noisy["source"].any(axis=1), noisy["source"][noisy["source"].any(axis=1)]
+    shares = (silent.mean(), noisy["blind"].mean(), (kept[:, :2] == UNK).mean())
+    assert shares == pytest.approx((0.2, 0.7, 0.1), abs=0.02)
+    assert not (silent & noisy["blind"]).any()
+    assert (kept[:, 2:] == [EOS, 0]).all()
+
+
+def test_the_batches_of_several_sets_are_spread_evenly():
+    assert interleaved([4, 1, 2]) == [(0, 0), (2, 0), (0, 1), (1, 0), (0, 2), (2, 1), (0, 3)]

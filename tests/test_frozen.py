@@ -1,4 +1,4 @@
-"""What users stored must open in every later release. Never regenerate `frozen/v1`; add to it."""
+"""What users stored must open in every later release. Never regenerate `frozen/`; add to it."""
 
 import csv
 import json
@@ -59,3 +59,37 @@ def test_version_1_study_results_give_their_table(tmp_path):
     for row, expected in zip(rows, stored, strict=True):
         assert row["mean"] == pytest.approx(float(expected["mean"]))
         assert (row["p_transfer"] or 0) == pytest.approx(float(expected["p_transfer"] or 0))
+
+
+SECOND = ROOT / "tests/frozen/v2"
+
+
+def test_a_version_2_run_decodes_and_resumes_whole_or_packed(tmp_path):
+    """It has subwords, two languages, averaged weights and a self-critical epoch in progress."""
+    folder = shutil.copytree(SECOND, tmp_path / "copy")
+    run, data, expected = (
+        folder / "run",
+        FROZEN / "data",
+        json.loads((folder / "expected.json").read_text()),
+    )
+    for one in (run, folder / "packed"):
+        assert mmcap.translate(expected["sources"], model=one) == expected["translations"]
+    mmcap.train(run / "config.yaml", data, run)
+    assert [line["train_reward"] for line in metrics_of(run)] == pytest.approx(
+        expected["rewards"], rel=1e-3
+    )
+
+
+def test_a_version_1_feature_folder_is_prepared_with_its_recipe(tmp_path):
+    (tmp_path / "captions.csv").write_text("image,caption\na.png,A wall.\nb.png,A door.\n")
+    mmcap.prepare(
+        "table",
+        tmp_path / "captions.csv",
+        tmp_path / "data",
+        features=FROZEN / "features",
+        split="test",
+    )
+    data = Dataset(tmp_path / "data")
+    assert (data.origin.extractor, data.origin.recipe.size) == ("facebook/dinov2-small+boxes", 224)
+    assert data.origin.ground_truth_boxes
+    assert data.arrays["object_features"].shape == (1, 384)

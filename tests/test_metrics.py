@@ -279,3 +279,14 @@ def test_the_p_value_approaches_the_exact_one():
     first = np.array([[[1.0, 1], [1, 1], [1, 1]]])
     # Of the 8 ways to swap three images, only none and all keep the whole gap.
     assert p_value(first, first * [0, 1], reducer("cider", "en")) == pytest.approx(2 / 8, abs=0.015)
+
+
+def test_captions_that_end_in_mid_phrase_are_counted():
+    captions = ["A dog runs.", "A dog sits on a", "", "A man with his ."]
+    english = References(range(4), [["a dog"]] * 4, "en")
+    assert score_captions(captions, english, ["mid_phrase"]).scores()["mid_phrase"] == 75
+    german = References(range(2), [["ein Hund"]] * 2, "de")
+    assert (
+        score_captions(["Er sieht zu.", "Er und"], german, ["mid_phrase"]).scores()["mid_phrase"]
+        == 50
+    )

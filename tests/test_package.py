@@ -9,7 +9,7 @@ import zipfile
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, contents
 
 import mmcap
 from mmcap.config import Config, ElliottConfig, MatConfig, TranslatorConfig, flatten
@@ -39,6 +39,9 @@ def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(str(tmp_path / "site"))
     assert len(re.findall("the model says", done.stdout)) == 6
+    for folder in ("checkpoints", "mmcap/reports/page"):
+        packed = tmp_path / "site/mmcap" / folder.removeprefix("mmcap/")
+        assert contents(packed) == contents(ROOT / folder)
     assert not re.search(r"^(WARNING|[IWE]\d{4} )", done.stderr, re.MULTILINE)
     for run, lang in (("mlm", "en"), ("mat_adam", "de")):
         captions = json.loads((tmp_path / "out" / run / "captions-test.json").read_text())

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
+from mmcap.text.subwords import Subwords
 from mmcap.text.tokenizer import tokenize
 from mmcap.text.vocabulary import EOS, UNK, Vocabulary
 
@@ -73,3 +74,23 @@ def test_rare_words_are_dropped_or_become_unk():
         EOS,
     ]
     assert dropping.decode([4, 5, EOS, 4]) == "a dog"
+
+
+PIECES = Subwords.learn(AWKWARD * 3, 400, lowercase=False)
+
+
+@given(st.lists(st.text(st.characters(categories=["L", "N"]), min_size=1), max_size=5))
+def test_subwords_spell_any_words_and_know_which_piece_is_in_which(words):
+    text = unicodedata.normalize("NFC", " ".join(words))
+    ids = PIECES.encode(text)
+    assert (PIECES.decode(ids), ids[-1]) == (text, EOS)
+    assert sorted(set(PIECES.word_places(ids))) == list(range(len(words)))
+
+
+def test_subwords_close_tokenised_text_and_read_a_hidden_word_as_one_token():
+    assert (
+        PIECES.decode(PIECES.encode(" A man 's  dog , .5 m\ntall .")) == "A man's dog, .5 m tall."
+    )
+    assert PIECES.encode("a <unk> dog") == [*PIECES.encode("a")[:-1], UNK, *PIECES.encode("dog")]
+    lower = Subwords(PIECES.model, lowercase=True)
+    assert lower.decode(lower.encode("Ein Bär!")) == "ein bär!"

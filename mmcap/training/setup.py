@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmcap.config import Config
-from mmcap.console import warn
+from mmcap.console import muted, warn
 from mmcap.data.batches import FEATURES
 from mmcap.data.profile import feature_scale, profile
 from mmcap.data.store import Dataset
@@ -76,7 +76,8 @@ def _marker(
 def _create(
     folder: Path, config: Config, sets: Sequence[Dataset], source: Run | None, parent: Run | None
 ) -> Run:
-    lessons, exam = lessons_of(config, sets), held_out(config, sets)
+    with muted():
+        lessons, exam = lessons_of(config, sets), held_out(config, sets)
     marker = _marker(config, sets, lessons, source, parent)
     exam.split.captions(config.language)
     if "source" in marker.widths and not any(lesson.task.source for lesson in lessons):
