@@ -29,7 +29,7 @@ if os.environ["MMCAP_HOST_ID"] == os.environ["SIGNALLED"]:
     Feed.epoch = lambda *arguments: signal.raise_signal(signal.SIGTERM) or epoch(*arguments)
 mmcap.train({CONFIG!r}, data, run, {OVERRIDES!r})
 read, gather = [], Columns.gather
-Columns.gather = lambda self, rows, *a, **k: read.append(rows.tolist()) or gather(self, rows, *a, **k)
+Columns.gather = lambda me, rows, *a, **k: read.append(rows.tolist()) or gather(me, rows, *a, **k)
 scores = mmcap.evaluate(run, "test", metrics=["cider"], out=run + ".json")
 try:
     mmcap.generate(run, "test", run + ".json/below a file")
