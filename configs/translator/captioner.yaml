@@ -13,7 +13,7 @@ model:
   objects: true
   image: true
 train:
-  max_epochs: 12
+  max_epochs: 9
   select: cider
 decode:
   beam: 3

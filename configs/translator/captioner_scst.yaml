@@ -11,4 +11,4 @@ train:
   weight_decay: 0
   label_smoothing: 0
   average: 0.995
-  max_epochs: 4
+  max_epochs: 3

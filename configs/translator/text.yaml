@@ -14,7 +14,6 @@ model:
   image: false
 train:
   batch_size: 64
-  precision: bfloat16
   learning_rate: 2.0e-3
   warmup_steps: 500
   decay: linear
@@ -22,7 +21,7 @@ train:
   weight_decay: 0.1
   label_smoothing: 0.1
   average: 0.999
-  max_epochs: 30
+  max_epochs: 18
   select: moses_bleu
 decode:
   beam: 5
