@@ -54,6 +54,7 @@ def after_step(monkeypatch, number, action):
 
 @pytest.mark.parametrize("step", [5, 2 * STEPS, 2 * STEPS + 7])
 def test_ctrl_c_saves_that_very_step_and_then_exits(data, trained, tmp_path, monkeypatch, step):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         after_step(patch, step, lambda _: signal.raise_signal(signal.SIGINT))
         mmcap.train(CONFIG, data, tmp_path, GERMAN)

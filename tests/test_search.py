@@ -129,7 +129,7 @@ def test_an_ensemble_scores_each_token_by_the_mean_of_its_members_probabilities(
     found = run([model.for_search(params) for model, params, _ in members], [inputs] * 2)
     targets = np.array(found["tokens"][:, 0])
     forced = batch | {"targets": targets, "tokens": np.insert(targets[:, :-1], 0, BOS, axis=1)}
-    each = [np.exp(-model.apply({"params": params}, forced)) for model, params, _ in members]
+    each = [np.exp(-jax.jit(model.apply)({"params": own}, forced)) for model, own, _ in members]
     expected = (np.log(np.mean(each, axis=0)) * (targets != PAD)).sum(axis=1)
     assert_allclose(found["scores"][:, 0], expected, rtol=1e-4)
 

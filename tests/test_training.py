@@ -173,7 +173,7 @@ def test_what_exceeds_the_last_bucket_is_cut_and_reported(data, tmp_path, capsys
     best = mmcap.train("mat/mat", data, tmp_path, overrides)
     said = capsys.readouterr().err
     assert "keep only their 1 best objects" in said
-    assert "600 of 600 training captions are cut after 5 words" in said
+    assert "600 of 600 training captions are cut after 5 tokens" in said
     assert best["train_tokens"] == 600 * 6
 
 

@@ -22,7 +22,7 @@ SMALL = TINY | {
     "train.max_epochs": 8,
     "train.buckets": [[3, 15]],
     "decode.max_length": 16,
-    "train.precision": "float32",
+    "data.drop_source": 0.3,
 }
 
 

@@ -131,7 +131,7 @@ def _draws(search: Search, images: np.ndarray) -> np.ndarray | None:
 
 def note_cut_off(captions: Sequence[Caption], settings: DecodeConfig) -> None:
     if cut := sum(not caption.ended for caption in captions):
-        note(f"{cut:,} of {len(captions):,} captions were cut off at {settings.max_length} words")
+        note(f"{cut:,} of {len(captions):,} captions were cut off at {settings.max_length} tokens")
 
 
 def caption_all(members: Sequence[Member], search: Search) -> list[Caption]:

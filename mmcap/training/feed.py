@@ -63,7 +63,7 @@ class _Part:
             self._columns = columns_for(run, lesson.split, lesson.task, fewer, cached=True)
         if cut := int((self.sizes[:, 1] > most_steps).sum()):
             total = len(self.sizes)
-            note(f"{cut:,} of {total:,} training captions are cut after {most_steps - 1} words")
+            note(f"{cut:,} of {total:,} training captions are cut after {most_steps - 1} tokens")
         return Plan(self.sizes, buckets, run.config.train.batch_size)
 
     def builder(self, plan: Plan, epoch: int) -> Callable[[int], Batch]:
