@@ -13,7 +13,7 @@ model:
   objects: true
   image: true
 train:
-  max_epochs: 9
+  max_epochs: 6
   select: cider
 decode:
   beam: 3

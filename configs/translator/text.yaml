@@ -21,7 +21,7 @@ train:
   weight_decay: 0.1
   label_smoothing: 0.1
   average: 0.999
-  max_epochs: 18
+  max_epochs: 14
   select: moses_bleu
 decode:
   beam: 5
