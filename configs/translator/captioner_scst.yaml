@@ -6,8 +6,9 @@ model:
 train:
   self_critical: 5
   batch_size: 32
-  learning_rate: 1.0e-4
+  learning_rate: 2.0e-4
   warmup_steps: 50
+  decay: none
   weight_decay: 0
   label_smoothing: 0
   average: 0.995
