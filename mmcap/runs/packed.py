@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from mmcap.errors import MmcapError
 from mmcap.files import parse_json, read_names
@@ -19,7 +19,7 @@ def write_weights(folder: Path, params: Any) -> None:
     halves = {name: np.asarray(x, np.float16) for name, x in flatten_dict(params, sep="/").items()}
     if not all(np.isfinite(x).all() for x in halves.values()):
         raise MmcapError("these weights are too large for half precision.")
-    save_file(halves, folder / WEIGHTS)
+    (folder / WEIGHTS).write_bytes(save(halves))  # save_file would let only the owner read it
 
 
 class Packed:
