@@ -117,6 +117,7 @@ class TrainConfig:
     label_smoothing: Share = 0.0
     average: Share | None = None
     self_critical: Annotated[int, Field(ge=2)] | None = None
+    candidates: Literal["sampled", "beam"] = "sampled"
     max_epochs: PositiveInt = 100
     select: Selectable = "bleu4"
     patience: PositiveInt = 10

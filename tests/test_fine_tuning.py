@@ -155,6 +155,19 @@ def test_a_sample_weighs_its_lead_over_the_others_of_its_image(critical, data):
     assert tallies["samples"] == 100  # the row that fills the second device does not count
 
 
+def test_the_candidates_can_be_the_hypotheses_of_a_beam(weak, data, tmp_path):
+    overrides = CRITICAL | {"train.candidates": "beam", "train.max_epochs": 1}
+    mmcap.train("elliott/mlm", data, tmp_path, overrides, init=weak)
+    run = Run(tmp_path)
+    lessons = lessons_of(run.config, [Dataset(data)])
+    given = next(Feed(run, lessons).epoch(1))
+    targets = Critic(run, lessons)(run.best(), given, (1, 0))[0]["targets"].reshape(26, 4, -1)
+    searched = mmcap.generate(tmp_path, "train", beam=4, n_best=4)
+    for image, own in zip(given["prompt"][:25, 1], targets.tolist(), strict=False):
+        expected = [one["caption"] for one in searched[image]["n_best"]]
+        assert list(map(run.vocabulary.decode, own)) == expected
+
+
 def test_an_interrupted_self_critical_run_resumes_exactly(
     weak, critical, data, tmp_path, monkeypatch
 ):

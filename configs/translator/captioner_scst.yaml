@@ -5,8 +5,9 @@ model:
   dropout: 0.1
 train:
   self_critical: 5
+  candidates: beam
   batch_size: 32
-  learning_rate: 2.0e-4
+  learning_rate: 1.0e-4
   warmup_steps: 50
   decay: none
   weight_decay: 0

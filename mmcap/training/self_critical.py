@@ -1,11 +1,13 @@
 """Self-critical training (Rennie et al., 2017): turning a batch of images into weighted samples.
 
 A sample's tokens weigh (its CIDEr-D - the mean of the image's other samples) / samples, so the
-ordinary loss has the policy gradient as its gradient.
+ordinary loss has the policy gradient as its gradient. A beam's hypotheses may stand in for the
+samples. That gradient is biased, but it is spent on the captions that decoding chooses among.
 """
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -29,7 +31,9 @@ _END = "\n"
 class Critic:
     def __init__(self, run: Run, lessons: Sequence[Lesson]) -> None:
         self._run, self._samples = run, run.config.train.self_critical or 0
-        self._search = Search(run.config.decode, self._samples, sampling=Sampling())
+        sampling = Sampling() if run.config.train.candidates == "sampled" else None
+        settings = replace(run.config.decode, beam=self._samples)
+        self._search = Search(settings, self._samples, sampling=sampling)
         self._judges = [
             Cider([[[*tokenize(text), _END] for text in texts] for texts in lesson.captions])
             for lesson in lessons
