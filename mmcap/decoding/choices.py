@@ -41,7 +41,9 @@ def draw(
     """
     logits = without_specials(logits, jnp.arange(logits.shape[2])[None, None])
     if top_k is not None and top_k < logits.shape[2]:
-        logits = jnp.where(logits < lax.top_k(logits, top_k)[0][..., -1:], -jnp.inf, logits)
+        # Slicing off the last in place of `min` would make XLA sort the whole vocabulary.
+        lowest = lax.top_k(logits, top_k)[0].min(axis=2, keepdims=True)
+        logits = jnp.where(logits < lowest, -jnp.inf, logits)
     odds = jnp.exp(in_blocks(logits - logits.max(axis=2, keepdims=True)) / temperature)
     block = _pick(odds.sum(axis=3), draws[..., 0])
     within = jnp.take_along_axis(odds, block[..., None, None], axis=2)[:, :, 0]
