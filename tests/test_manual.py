@@ -30,7 +30,8 @@ BRIEF = {
     "train.loader": "plain",
 }
 SMALL = {"model.hidden": 8, "data.min_count": 1, "decode.max_length": 8}
-# These have tests of their own, in test_package.py, test_vision.py and test_hosts.py.
+# These have tests of their own, in test_package.py and test_hosts.py. Of ship and agreement, only
+# the functions that they call are tested.
 ELSEWHERE = re.compile(
     r"(PYTHON=\S+ )?scripts/(demo|test|benchmark|ship|agreement)|MMCAP_COORDINATOR="
 )

@@ -1,4 +1,4 @@
-# Self-critical fine-tuning of translator/captioner, which makes the shipped captioner.
+# Self-critical fine-tuning of translator/captioner.
 #   mmcap train translator/captioner_scst --data CAPTIONS --data TRANSLATIONS --init RUN --out NEW
 base: translator/captioner
 model:
