@@ -118,6 +118,7 @@ class TrainConfig:
     average: Share | None = None
     self_critical: Annotated[int, Field(ge=2)] | None = None
     candidates: Literal["sampled", "beam"] = "sampled"
+    reward_full_stop: bool = False
     max_epochs: PositiveInt = 100
     select: Selectable = "bleu4"
     patience: PositiveInt = 10

@@ -7,7 +7,11 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # Tiny models spend their time compiling, and two test processes already fill two cores.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# The test of the wheel's demo compiles as users do.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache/xla")
 

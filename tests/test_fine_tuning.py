@@ -1,11 +1,13 @@
 """Schedules, averaging, starting from another run, and self-critical training."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import optax
 import pytest
 from formats import write
-from helpers import TINY, last_state, metrics_of, random_model
+from helpers import ROOT, TINY, last_state, metrics_of, random_model
 from numpy.testing import assert_allclose, assert_array_equal
 from pycocoevalcap.cider.cider import Cider as ReferenceCider
 
@@ -138,6 +140,19 @@ def test_the_reward_is_cider_d_with_eos_as_a_word(critical, data):
     captions = {n: [" ".join(run.vocabulary.tokens[k] for k in row)] for n, row in enumerate(rows)}
     rewards = Critic(run, [lesson]).rewards(tokens, 0, np.arange(len(rows)))
     assert_allclose(rewards[:, 0], ReferenceCider().compute_score(references, captions)[1])
+
+
+def test_the_reward_can_count_the_full_stop(data):
+    run = Run(ROOT / "checkpoints/translator-en-de")
+    (lesson,) = lessons_of(run.config, [Dataset(data)])
+    (text,) = lesson.captions[0]
+    whole, bare = (run.vocabulary.encode(x) for x in (text, text.removesuffix(".")))
+    job = np.array([[whole, [*bare, PAD]]]), 0, np.zeros(1, int)
+    run.config = replace(run.config, train=TrainConfig(self_critical=2))
+    assert_allclose(Critic(run, [lesson]).rewards(*job), 10)  # CIDEr-D's highest
+    run.config = replace(run.config, train=TrainConfig(self_critical=2, reward_full_stop=True))
+    with_stop, without = Critic(run, [lesson]).rewards(*job)[0]
+    assert without < 9 < with_stop == pytest.approx(10)
 
 
 def test_a_sample_weighs_its_lead_over_the_others_of_its_image(critical, data):

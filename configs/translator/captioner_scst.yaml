@@ -6,6 +6,7 @@ model:
 train:
   self_critical: 5
   candidates: beam
+  reward_full_stop: true
   batch_size: 32
   learning_rate: 1.0e-4
   warmup_steps: 50
@@ -13,4 +14,4 @@ train:
   weight_decay: 0
   label_smoothing: 0
   average: 0.995
-  max_epochs: 3
+  max_epochs: 2

@@ -34,10 +34,15 @@ class Critic:
         sampling = Sampling() if run.config.train.candidates == "sampled" else None
         settings = replace(run.config.decode, beam=self._samples)
         self._search = Search(settings, self._samples, sampling=sampling)
+        self._stops = run.config.train.reward_full_stop and bool(run.config.data.subwords)
         self._judges = [
-            Cider([[[*tokenize(text), _END] for text in texts] for texts in lesson.captions])
+            Cider([[self._words(text) for text in texts] for texts in lesson.captions])
             for lesson in lessons
         ]
+
+    def _words(self, text: str, ended: bool = True) -> list[str]:
+        stop = self._stops and text.rstrip().endswith(".")
+        return tokenize(text) + ["." * stop + _END] * ended
 
     def rewards(
         self,
@@ -47,7 +52,7 @@ class Critic:
     ) -> Float[np.ndarray, "batch samples"]:
         """CIDEr-D, with the n-grams weighed by the lesson's training split."""
         rows, decode = tokens.reshape(-1, tokens.shape[2]).tolist(), self._run.vocabulary.decode
-        captions = [tokenize(decode(row)) + [_END] * (EOS in row) for row in rows]
+        captions = [self._words(decode(row), EOS in row) for row in rows]
         scores = self._judges[lesson](captions, np.repeat(images, tokens.shape[1]))
         return scores.reshape(tokens.shape[:2])
 
