@@ -40,6 +40,7 @@ def features(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def coco_captions(tmp_path_factory):
+    pytest.importorskip("tensorflow_datasets")
     return formats.tfds(tmp_path_factory.mktemp("tfds"))
 
 
@@ -220,6 +221,7 @@ def test_coco_and_tfds_boxes_are_stored_alike(coco_captions, tmp_path):
 
 
 def test_a_data_set_written_for_tfds_loads_there_and_comes_back(data, tmp_path):
+    pytest.importorskip("tensorflow_datasets")
     assert "val: 20 examples" in invoke("to-tfds", data, "--out", tmp_path / "tfds")
     ours = Dataset(data)
     builder = library().builder_from_directory(tmp_path / "tfds")

@@ -29,8 +29,8 @@ def write_networks(folder: Path) -> None:
 
 
 def _loaded(side: str, kind: Any, folder: Path) -> Any:
-    model = kind.from_pretrained(folder, attn_implementation="sdpa").eval().requires_grad_(False)
-    model = model.to(DEVICE, memory_format=torch.channels_last)
+    model = kind.from_pretrained(folder, attn_implementation={"": "sdpa"})  # ResNet has none
+    model = model.eval().requires_grad_(False).to(DEVICE, memory_format=torch.channels_last)
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.forward = frozen(side, layer.weight, layer.bias)
