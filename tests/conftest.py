@@ -1,5 +1,6 @@
 """Tests run on two CPU devices, with strict rank promotion and shapes checked at run time."""
 
+import gc
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +16,7 @@ os.environ["XLA_FLAGS"] = (
 )
 if version("jaxlib").startswith("0.10."):  # later ones abort on this flag
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache/xla")
 
@@ -27,6 +29,7 @@ from mmcap.experiments.scenes import write_scenes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # at the default, collecting JAX's traces takes a twentieth of the time
 
 
 @pytest.fixture(scope="session")

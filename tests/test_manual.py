@@ -1,6 +1,7 @@
 """Every shell and Python example of the README and the docs, run in turn on a few real images.
 
-To be quick, training gets tiny models, one epoch and one seed, and ROUGE-L stands in for METEOR.
+To be quick, training gets tiny models and one epoch, a study checks its whole grid but trains only
+its first run, and ROUGE-L stands in for METEOR.
 """
 
 import gzip
@@ -8,6 +9,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from functools import partial
 from string import Template
 
@@ -17,6 +19,7 @@ from formats import write, write_csv
 from helpers import ROOT, invoke
 
 import mmcap
+from mmcap.experiments.study import grid, load_study
 from mmcap.metrics import scoring
 
 FIRST = ["README.md", "docs/results.md", "docs/decoding.md"]  # which make what the others use
@@ -98,8 +101,7 @@ def _shrunk(function, config, data, out, overrides=(), **options):
     small = {} if str(options.get("init")) == "captioner" else SMALL
     if "translator" in str(config) and small:
         small = small | {"model.layers": 1}
-    seeds = {"seeds": [0]} if "seeds" in options else {}
-    return function(config, data, out, given | BRIEF | small, **options | seeds)
+    return function(config, data, out, given | BRIEF | small, **options)
 
 
 def _run_shell(block):
@@ -126,6 +128,11 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, home, monkeypatch):
     monkeypatch.setattr(
         "mmcap.experiments.tables.reducer",
         lambda name, lang: scoring.reducer(name.replace("meteor", "rouge_l"), lang),
+    )
+    monkeypatch.setattr("mmcap.experiments.ablate.grid", lambda *given: grid(*given)[:1])
+    monkeypatch.setattr(
+        "mmcap.experiments.ablate.load_study",
+        lambda *given: replace(load_study(*given), baselines=()),
     )
     for name in ("train", "ablate"):
         monkeypatch.setattr(mmcap, name, partial(_shrunk, getattr(mmcap, name)), raising=False)

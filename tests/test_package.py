@@ -74,6 +74,7 @@ def test_the_benchmarks_peer_learns_and_decodes_as_mmcap_does(work, tmp_path, mo
     assert ours.decoding("mmcap", *job)() == peer.decoding("pytorch-onednn", *job)()
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_where_tensorflow_is_absent(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tensorflow'] = None")
     python = tmp_path / "python"

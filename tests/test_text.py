@@ -34,7 +34,9 @@ def test_awkward_captions_split_as_in_java():
 
 
 @needs_java
-@pytest.mark.parametrize("corpus", ["flickr8k", "en", "de"])
+@pytest.mark.parametrize(
+    "corpus", ["flickr8k", *(pytest.param(x, marks=pytest.mark.slow) for x in ("en", "de"))]
+)
 def test_real_captions_split_as_in_java(real, corpus):
     if corpus == "flickr8k":
         lines = (real / "flickr8k/Flickr8k.token.txt").read_text().splitlines()

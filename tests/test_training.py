@@ -156,6 +156,7 @@ def test_the_vocabulary_comes_from_training_alone_and_divergence_stops(scenes, t
         run.best()
 
 
+@pytest.mark.slow
 def test_the_sgd_recipe_survives_its_first_steps_on_real_captions(real, tmp_path):
     folder = real / "flickr8k/features"
     lines = (folder.parent / "Flickr8k.token.txt").read_text().splitlines()[:4000]
