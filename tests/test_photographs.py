@@ -88,6 +88,14 @@ def test_other_batch_sizes_do_not_compile_again(root, model, caplog):
         assert "Compiling" in caplog.text
 
 
+def test_loading_a_model_again_does_not_compile_again(root, caplog):
+    photo = next((root / "photos/red").iterdir())
+    first = mmcap.caption(photo, model=root / "run")
+    with jax.log_compiles():
+        assert mmcap.caption(photo, model=root / "run") == first
+    assert "Compiling" not in caplog.text
+
+
 def test_the_picture_shows_each_word_and_nothing_is_overwritten(root, tmp_path):
     photo = next((root / "photos/red").iterdir())
     results = mmcap.caption([photo, photo], model=root / "run", pictures=tmp_path)

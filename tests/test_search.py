@@ -17,10 +17,19 @@ from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 MODELS = ["elliott/mlm_to_mlm", "mat/mat", "translator/multimodal"]
 
 
-def search(model, params, batch, n_best=None, slots=3, **settings):
+@partial(jax.jit, static_argnums=(0, 1))
+def _search(model, how, params, inputs):
+    return decode([model], how, 3, [model.for_search(params)], [inputs])
+
+
+def search(model, params, batch, n_best=None, **settings):
     inputs = batch | {"tokens": batch["tokens"][:, :1]}
-    run = jax.jit(partial(decode, [model], Search(DecodeConfig(**settings), n_best), slots))
-    return run([model.for_search(params)], [inputs])
+    return _search(model, Search(DecodeConfig(**settings), n_best), params, inputs)
+
+
+@partial(jax.jit, static_argnums=0)
+def losses_of(model, params, batch):
+    return model.apply({"params": params}, batch)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -44,7 +53,7 @@ def test_a_wide_beam_equals_exhaustive_search(name, penalty):
     for image in range(4):
         forced = {key: np.repeat(x[image : image + 1], len(targets), 0) for key, x in batch.items()}
         forced |= {"targets": targets, "tokens": np.insert(targets[:, :-1], 0, BOS, axis=1)}
-        losses = np.array(jax.jit(model.apply)({"params": params}, forced))
+        losses = np.array(losses_of(model, params, forced))
         scores = -(losses * (targets != PAD)).sum(axis=1) / lengths**penalty
         best = np.argsort(-scores)[:5]
         assert_array_equal(found["tokens"][image], targets[best])

@@ -18,7 +18,7 @@ from mmcap.runs.run import Run, Trained
 from mmcap.training import schedule
 from mmcap.training.feed import Feed
 from mmcap.training.self_critical import Critic
-from mmcap.training.step import Settings, TrainState, make_step
+from mmcap.training.step import Settings, TrainState, essentials, make_step
 
 _STEPS_BETWEEN_HOST_POLLS = 16  # asking the other hosts whether to stop empties the device's queue
 
@@ -83,7 +83,7 @@ def train_epoch(
     alone can have a critic.
     """
     (epoch, batches), run = learners[0].place, learners[0].run
-    update = make_step(run.model, run.config.train, len(learners) > 1)
+    update = make_step(run.model, essentials(run.config.train), len(learners) > 1)
     before = [one.progress.part or PartEpoch() for one in learners]
     states = [
         one.state._replace(loss=np.float32(part.loss))

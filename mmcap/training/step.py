@@ -1,6 +1,7 @@
 """One update of the parameters."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -80,6 +81,12 @@ def placed(
     params: Params, optimizer: optax.OptState, step: int, average: Params = None
 ) -> TrainState:
     return devices.replicate(TrainState(params, optimizer, np.int32(step), np.float32(0), average))
+
+
+def essentials(config: TrainConfig) -> TrainConfig:
+    """Without what only the loop reads, so that runs which differ in that share one step."""
+    idle = ("learning_rate", "max_epochs", "patience", "select", "buckets", "loader", "tensorboard")
+    return replace(config, **{name: getattr(TrainConfig(), name) for name in idle})
 
 
 @cache

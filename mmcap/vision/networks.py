@@ -1,6 +1,7 @@
 """A published network, loaded and compiled for all devices."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import jax
@@ -30,6 +31,16 @@ _MEAN = np.array([[[[0.485, 0.456, 0.406]]]], np.float32)
 _DEVIATION = np.array([[[[0.229, 0.224, 0.225]]]], np.float32)
 
 
+@cache
+def _compiled(module: nn.Module) -> Callable[[Any, Any], Any]:
+    def apply(params: Any, pictures: UInt8[Array, "batch height width 3"]) -> Any:
+        # An accelerator would round the matmuls, and features would differ between machines.
+        with jax.default_matmul_precision(None if devices.on_cpu() else "float32"):
+            return module.apply({"params": params}, (pictures / 255 - _MEAN) / _DEVIATION)
+
+    return devices.map_rows(apply)
+
+
 class Network:
     """`role` is backbone or detector. `name` is a folder, or a full or short name on the hub."""
 
@@ -48,20 +59,14 @@ class Network:
             raise self._unfit(error) from error
         self.labels: Mapping[str, str] = config.get("id2label", {})
         self._params = devices.replicate(jax.tree.map(lambda x: np.asarray(x, np.float32), params))
-        self._run = devices.map_rows(self._apply)
 
     def _unfit(self, error: Exception) -> MmcapError:
         return MmcapError(
             f"the weights of {self.name} do not fit its config ({error!r:.100}). Fetch both again."
         )
 
-    def _apply(self, params: Any, pictures: UInt8[Array, "batch height width 3"]) -> Any:
-        # An accelerator would round the matmuls, and features would differ between machines.
-        with jax.default_matmul_precision(None if devices.on_cpu() else "float32"):
-            return self._module.apply({"params": params}, (pictures / 255 - _MEAN) / _DEVIATION)
-
     def __call__(self, pictures: UInt8[np.ndarray, "batch height width 3"]) -> Any:
         try:
-            return self._run(self._params, pictures)
+            return _compiled(self._module)(self._params, pictures)
         except (TypeError, ZeroDivisionError) as error:  # from shapes that do not match
             raise self._unfit(error) from error
