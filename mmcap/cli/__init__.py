@@ -1,5 +1,6 @@
 """The `mmcap` program. Commands parse, call the public function of the same name, and print."""
 
+import gc
 import sys
 from io import TextIOWrapper
 from typing import Annotated
@@ -50,6 +51,7 @@ def _program(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a letter
     try:
