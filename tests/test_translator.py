@@ -1,6 +1,7 @@
 """The translator as users meet it: one run that captions in two languages and translates."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -97,9 +98,13 @@ def test_translate_keeps_every_line_in_its_place(run, data, tmp_path):
     assert (tmp_path / "out.txt").read_text().splitlines() == expected[:3]
     assert mmcap.translate([""], model=run) == [""]
     piped = subprocess.run(
-        command("translate", "-", "--model", run), input=sentences[0].encode(), capture_output=True
+        command("translate", "-", "--model", run),
+        input="\n".join(sentences).encode(),
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
     )
-    assert piped.stdout.decode() == expected[0] + "\n"
+    assert piped.stdout.decode().splitlines() == expected
+    assert not piped.stdout.isascii()
 
 
 def test_attention_is_by_word_over_objects_image_and_source(run, data):

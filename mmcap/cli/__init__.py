@@ -53,7 +53,7 @@ def _program(
 def main() -> None:
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a letter
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(prog_name="mmcap")
     except (MmcapError, OSError) as error:
