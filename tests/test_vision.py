@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 import mmcap
 from mmcap import MmcapError, devices, limits
-from mmcap.vision.networks import Network
+from mmcap.vision.networks import Network, _compiled
 from mmcap.vision.photos import load, photos_in, upright_size
 
 
@@ -28,6 +28,7 @@ def cosines(a, b):
 )
 def test_a_network_equals_pytorch_on_random_weights(kind, on_cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: on_cpu)
+    monkeypatch.setattr("mmcap.vision.networks._compiled", _compiled.__wrapped__)  # trace anew
     theirs = getattr(networks, kind)(tmp_path)
     pictures = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
     pixels = (pictures / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
