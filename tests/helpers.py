@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -98,3 +99,8 @@ def random_model(name, *overrides, image_width=5, words=WORDS):
         "weights": (np.arange(5) < np.array([[5], [2], [0], [4]])).astype(np.float32),
     }
     return model, params, batch
+
+
+@partial(jax.jit, static_argnums=0)
+def losses_of(model, params, batch):
+    return model.apply({"params": params}, batch)

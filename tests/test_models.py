@@ -7,7 +7,7 @@ import oracles
 import pytest
 import torch
 from flax import linen as nn
-from helpers import random_model
+from helpers import losses_of, random_model
 from numpy.testing import assert_allclose
 
 from mmcap.models.layers import dropout
@@ -90,7 +90,7 @@ def test_padding_the_objects_and_the_source_changes_nothing(name):
 
 def test_an_input_that_training_hides_equals_one_that_is_absent():
     model, params, batch = random_model("translator/multimodal", "model.layers=1")
-    losses = partial(jax.jit(model.apply), {"params": params})
+    losses = partial(losses_of, model, params)
     for hidden, absent in (
         ({"blind": np.ones(4, bool)}, {"image", "objects", "object_count"}),
         ({"source": 0 * batch["source"]}, {"source"}),

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import random_model
+from helpers import losses_of, random_model
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mmcap.config import DecodeConfig, Sampling
@@ -25,11 +25,6 @@ def _search(model, how, params, inputs):
 def search(model, params, batch, n_best=None, **settings):
     inputs = batch | {"tokens": batch["tokens"][:, :1]}
     return _search(model, Search(DecodeConfig(**settings), n_best), params, inputs)
-
-
-@partial(jax.jit, static_argnums=0)
-def losses_of(model, params, batch):
-    return model.apply({"params": params}, batch)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -138,7 +133,7 @@ def test_an_ensemble_scores_each_token_by_the_mean_of_its_members_probabilities(
     found = run([model.for_search(params) for model, params, _ in members], [inputs] * 2)
     targets = np.array(found["tokens"][:, 0])
     forced = batch | {"targets": targets, "tokens": np.insert(targets[:, :-1], 0, BOS, axis=1)}
-    each = [np.exp(-jax.jit(model.apply)({"params": own}, forced)) for model, own, _ in members]
+    each = [np.exp(-losses_of(model, own, forced)) for model, own, _ in members]
     expected = (np.log(np.mean(each, axis=0)) * (targets != PAD)).sum(axis=1)
     assert_allclose(found["scores"][:, 0], expected, rtol=1e-4)
 
