@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -13,7 +14,7 @@ import formats
 import jax
 import numpy as np
 import pytest
-from helpers import TINY, contents, last_state, metrics_of
+from helpers import TINY, as_arguments, contents, last_state, metrics_of
 from numpy.testing import assert_array_equal
 
 import mmcap
@@ -91,11 +92,22 @@ def without_space(function):
     return limited
 
 
-def test_a_full_disk_keeps_the_saved_epochs(data, trained, tmp_path, monkeypatch):
+def test_a_full_disk_is_one_error_and_keeps_the_saved_epochs(data, trained, tmp_path):
     mmcap.train(CONFIG, data, tmp_path, GERMAN | {"train.max_epochs": 2})
-    with monkeypatch.context() as patch, pytest.raises(MmcapError, match="File too large"):
-        patch.setattr(Checkpoints, "save", without_space(Checkpoints.save))
-        mmcap.train(CONFIG, data, tmp_path, GERMAN)
+    program = (
+        "from test_faults import Checkpoints, without_space; from mmcap.cli import main\n"
+        "Checkpoints.save = without_space(Checkpoints.save); main()"
+    )
+    arguments = ["train", CONFIG, "--data", data, "--out", tmp_path, *as_arguments(GERMAN)]
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments],
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert re.match("error: cannot save .*File too large", done.stderr.splitlines()[-1])
     assert len(Run(tmp_path).checkpoints.history()) == 2
     assert_ends_as_unbroken(tmp_path, data, trained)
 

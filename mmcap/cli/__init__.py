@@ -50,7 +50,14 @@ def _program(
     """Train, decode and score image-description models in JAX."""
 
 
+def _report_unraisable(report: "sys.UnraisableHookArgs") -> None:
+    """When one array of a checkpoint fails, Orbax closes its event loop on all the others."""
+    if str(report.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(report)
+
+
 def main() -> None:
+    sys.unraisablehook = _report_unraisable
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
