@@ -48,6 +48,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def in_memory(x: jax.Array) -> jax.Array:
+    """Keep XLA from folding what made x, or what reads it, into a matmul."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
 def padded_rows(rows: int) -> int:
     """The least batch size, from `rows` up, that the devices of all hosts can share evenly."""
     return rows + -rows % jax.device_count()

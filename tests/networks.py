@@ -1,4 +1,4 @@
-"""Tiny PyTorch networks with random weights, saved as the hub has the real ones."""
+"""PyTorch networks, most of them tiny, with random weights, saved as the hub has the real ones."""
 
 import json
 
@@ -37,10 +37,10 @@ def dinov2(folder, seed=0):
     return run
 
 
-def resnet(folder):
+def resnet(folder, sizes=RESNET, spread=1.2):
     torch.manual_seed(0)
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**RESNET))
-    _randomised(model, 1.2).save_pretrained(folder)
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
+    _randomised(model, spread).save_pretrained(folder)
 
     def run(pixels):
         found = model.resnet(pixels)
@@ -49,28 +49,36 @@ def resnet(folder):
     return run
 
 
-def vgg16(folder):
+def resnet101(folder):
+    return resnet(folder, {"depths": [3, 4, 23, 3]}, 1.0)
+
+
+class Vgg16(nn.Module):
     """timm's layout, in which fc6 and fc7 are convolutions."""
+
+    def __init__(self, widths=(64, 128, 256, 512, 512), hidden=4096):
+        super().__init__()
+        self.features, before = nn.Sequential(), 3
+        for width, depth in zip(widths, (2, 2, 3, 3, 3), strict=True):
+            for _ in range(depth):
+                self.features.extend([nn.Conv2d(before, before := width, 3, padding=1), nn.ReLU()])
+            self.features.append(nn.MaxPool2d(2))
+        fc6, fc7 = nn.Conv2d(before, hidden, 7), nn.Conv2d(hidden, hidden, 1)
+        self.pre_logits = nn.ModuleDict({"fc1": fc6, "fc2": fc7})
+
+    def forward(self, pixels):
+        last = self.features[:-1](pixels)
+        vector = self.pre_logits.fc2(self.pre_logits.fc1(self.features[-1](last)).relu()).relu()
+        return vector.flatten(1), last.permute(0, 2, 3, 1)
+
+
+def vgg16(folder):
     torch.manual_seed(0)
-    layers, width = [], 3
-    for depth in (2, 2, 3, 3, 3):
-        for _ in range(depth):
-            layers += [nn.Conv2d(width, width := 6, 3, padding=1), nn.ReLU()]
-        layers.append(nn.MaxPool2d(2))
-    head = nn.ModuleDict({"fc1": nn.Conv2d(6, 20, 7), "fc2": nn.Conv2d(20, 20, 1)})
-    model = _randomised(
-        nn.ModuleDict({"features": nn.Sequential(*layers), "pre_logits": head}), 1.4
-    )
+    model = _randomised(Vgg16([6] * 5, 20), 1.4)
     folder.mkdir(exist_ok=True)
     save_file(model.state_dict(), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps({"architecture": "vgg16"}))
-
-    def run(pixels):
-        last = model["features"][:-1](pixels)
-        vector = head["fc2"](head["fc1"](layers[-1](last)).relu()).relu()
-        return vector.flatten(1), last.permute(0, 2, 3, 1)
-
-    return run
+    return model
 
 
 def detr(folder):

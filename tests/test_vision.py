@@ -8,8 +8,10 @@ import networks
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose
 from PIL import ExifTags, Image
+from safetensors.torch import load_file
 
 import mmcap
 from mmcap import MmcapError, devices, limits
@@ -22,18 +24,26 @@ def cosines(a, b):
     return (a * b).sum(axis=1)
 
 
+@torch.no_grad()
+def in_pytorch(network, pictures):
+    pixels = (pictures / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return network(torch.tensor(pixels).float().permute(0, 3, 1, 2))
+
+
 @pytest.mark.parametrize(
     ("kind", "on_cpu"),
-    [("dinov2", True), ("resnet", True), ("resnet", False), ("vgg16", True), ("detr", True)],
+    [
+        *((kind, True) for kind in ("dinov2", "resnet", "vgg16", "detr")),
+        ("resnet", False),
+        pytest.param("resnet101", True, marks=pytest.mark.slow),
+    ],
 )
 def test_a_network_equals_pytorch_on_random_weights(kind, on_cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: on_cpu)
     monkeypatch.setattr("mmcap.vision.networks._compiled", _compiled.__wrapped__)  # trace anew
     theirs = getattr(networks, kind)(tmp_path)
     pictures = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
-    pixels = (pictures / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    with torch.no_grad():
-        expected = theirs(torch.tensor(pixels).float().permute(0, 3, 1, 2))
+    expected = in_pytorch(theirs, pictures)
     ours = Network("detector" if kind == "detr" else "backbone", str(tmp_path), 224)(pictures)
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-3, atol=2e-4), ours, expected)
     assert all(np.ptp(x) > 0.01 for x in jax.tree.leaves(ours) if x.dtype.kind == "f")
@@ -60,6 +70,20 @@ def test_published_weights_give_the_precomputed_features(real, tmp_path):
         assert ours[name].tolist() == theirs[name][rows].tolist()
     assert_allclose(ours["boxes"], theirs["boxes"][rows], atol=1e-3)
     assert cosines(ours["features"], theirs["features"][rows]).min() >= 0.999
+
+
+@pytest.mark.slow
+def test_the_published_vgg_gives_pytorchs_fc7(real, tmp_path):
+    photos = sorted((real / "flickr8k/images").iterdir())[:8]
+    (tmp_path / "photos").mkdir()
+    for photo in photos:
+        shutil.copy(photo, tmp_path / "photos")
+    mmcap.extract(tmp_path / "photos", tmp_path / "out", backbone="vgg16")
+    theirs = networks.Vgg16()
+    weights = load_file(hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors"))
+    theirs.load_state_dict({name: x for name, x in weights.items() if "head" not in name})
+    expected, _ = in_pytorch(theirs, np.stack([Image.open(photo) for photo in photos]))
+    assert_allclose(np.load(tmp_path / "out/features.npy"), expected, rtol=1e-3, atol=2e-4)
 
 
 def test_weights_that_cannot_be_used_are_named(tmp_path):

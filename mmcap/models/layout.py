@@ -2,19 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from mmcap import devices
+from mmcap.devices import in_memory
 
 BFLOAT16 = "BF16_BF16_F32"  # rounds the operands only; sums stay float32
 IMPOSSIBLE = -1e30  # the logit of padding; -inf could turn to NaN in a matmul
 WORD_BLOCK = 64  # search reads logits in blocks of this many words, so they are padded to it
-
-
-def _in_memory(x: Array) -> Array:
-    """Keep XLA from folding what made x, or what reads it, into a matmul."""
-    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 def matmul(a: Float[Array, "rows inner"], b: Float[Array, "inner columns"]) -> Array:
@@ -24,8 +19,8 @@ def matmul(a: Float[Array, "rows inner"], b: Float[Array, "inner columns"]) -> A
     """
     if jax.config.values["jax_default_matmul_precision"] != BFLOAT16 or not devices.on_cpu():
         return a @ b
-    a, b = (_in_memory(x.astype(jnp.bfloat16)) for x in (a, b))
-    return _in_memory(jnp.dot(a, b, precision="default", preferred_element_type=jnp.float32))
+    a, b = (in_memory(x.astype(jnp.bfloat16)) for x in (a, b))
+    return in_memory(jnp.dot(a, b, precision="default", preferred_element_type=jnp.float32))
 
 
 def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
@@ -34,7 +29,7 @@ def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns ro
     Otherwise XLA folds the transpose into the matmul that reads it. On a CPU that picks a slower
     kernel, and inside a scan it repeats the transposing at every step.
     """
-    return _in_memory(matrix.T)
+    return in_memory(matrix.T)
 
 
 @jax.custom_vjp

@@ -32,12 +32,13 @@ class Convolution(nn.Module):
 
     size: int
     stride: int = 1
+    patches: bool = True  # False for large maps, where copying them costs more than it gains
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch height width channels"]) -> Array:
         size, stride, margin = self.size, self.stride, (self.size // 2,) * 2
         kernel, bias = loaded(self, "kernel"), loaded(self, "bias")[None, None, None]
-        if not devices.on_cpu():
+        if not (self.patches and devices.on_cpu()):
             kernel, layout = kernel.reshape(size, size, x.shape[3], -1), ("NHWC", "HWIO", "NHWC")
             return (
                 lax.conv_general_dilated(x, kernel, (stride,) * 2, [margin] * 2, None, None, layout)

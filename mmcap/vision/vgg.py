@@ -3,6 +3,7 @@
 import jax
 from flax import linen as nn
 
+from mmcap.devices import in_memory
 from mmcap.vision.convert import Tree, dense
 from mmcap.vision.layers import Convolution, Dense, Features, Pixels
 from mmcap.vision.published import Published
@@ -16,10 +17,11 @@ class Vgg16(nn.Module):
     def __call__(self, x: Pixels) -> Features:
         for stage in _STAGES:
             for place in stage:
-                last = x = jax.nn.relu(Convolution(3, name=f"conv{place}")(x))
+                last = x = jax.nn.relu(Convolution(3, patches=False, name=f"conv{place}")(x))
             x = nn.max_pool(x, (2, 2), (2, 2))
         x = jax.nn.relu(Dense(name="fc6")(x.reshape(len(x), -1)))
-        return jax.nn.relu(Dense(name="fc7")(x)), last
+        # Fused into one, these two layers take longer on a CPU than all the convolutions.
+        return jax.nn.relu(Dense(name="fc7")(in_memory(x))), last
 
 
 def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
