@@ -20,7 +20,6 @@ from numpy.testing import assert_array_equal
 import mmcap
 from mmcap import MmcapError
 from mmcap.data.store import Dataset
-from mmcap.runs.checkpoints import Checkpoints
 from mmcap.runs.run import Run
 from mmcap.training import epoch
 

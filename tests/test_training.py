@@ -14,7 +14,8 @@ import mmcap
 from mmcap import MmcapError
 from mmcap.config import TrainConfig
 from mmcap.data.store import Dataset
-from mmcap.runs.checkpoints import Checkpoints, Progress
+from mmcap.runs.checkpoints import Checkpoints
+from mmcap.runs.history import Progress
 from mmcap.runs.run import Run
 from mmcap.training import loop, schedule
 from mmcap.training.step import Settings, make_optimizer, make_step, placed

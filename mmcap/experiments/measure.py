@@ -12,7 +12,7 @@ from mmcap.evaluation.task import task_for
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Scoring
 from mmcap.metrics.references import References
-from mmcap.runs.checkpoints import best_epoch
+from mmcap.runs.history import best_epoch
 from mmcap.runs.run import Trained
 
 

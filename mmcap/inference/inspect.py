@@ -49,7 +49,7 @@ def _describe_data(
 
 def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -> dict[str, Any]:
     # Imported here, so that looking at a data set does not wait for JAX.
-    from mmcap.runs.checkpoints import best_epoch
+    from mmcap.runs.history import best_epoch
     from mmcap.runs.run import Run
 
     run = Run(path)

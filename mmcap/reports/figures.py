@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
-from mmcap.runs.checkpoints import History
+from mmcap.runs.history import History
 
 Scores = Float[np.ndarray, " images"]
 

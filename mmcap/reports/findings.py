@@ -18,7 +18,7 @@ from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Scoring
 from mmcap.inference.generate import described
 from mmcap.metrics.references import References, ptb
-from mmcap.runs.checkpoints import History
+from mmcap.runs.history import History
 from mmcap.runs.run import Run
 
 

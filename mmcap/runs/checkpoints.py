@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,30 +19,12 @@ from mmcap import hosts
 from mmcap.console import warn
 from mmcap.errors import MmcapError
 from mmcap.files import read_json
+from mmcap.runs.history import History, Progress, best_epoch, check_history
 from mmcap.schema import validate
 
-History = list[dict[str, Any]]  # a line of metrics for each epoch
 T = TypeVar("T")
 
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded|File too large")
-
-
-@dataclass(frozen=True)
-class PartEpoch:
-    """How far an epoch had come when it was interrupted."""
-
-    batches: int = 0
-    tokens: int = 0
-    loss: float = 0.0  # summed over the tokens
-    seconds: float = 0.0
-    tallies: dict[str, float] = field(default_factory=dict)  # the sums of self-critical training
-
-
-@dataclass(frozen=True)
-class Progress:
-    history: History
-    part: PartEpoch | None = None
-    checksums: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,13 +33,6 @@ class Saved:
     progress: Progress
     params: Any
     optimizer_leaves: list[Any]
-
-
-@dataclass(frozen=True)
-class _Line:
-    epoch: int
-    step: int
-    best: bool
 
 
 class _Damaged(MmcapError):
@@ -73,18 +48,6 @@ class _Keep:
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         kept = {*self.best, *sorted(checkpoint.step for checkpoint in checkpoints)[-2:]}
         return [checkpoint.step in kept for checkpoint in checkpoints]
-
-
-def best_epoch(history: History) -> dict[str, Any]:
-    """The line of the last epoch that improved on all before it."""
-    return next(line for line in reversed(history) if line["best"])
-
-
-def check_history(history: Any, origin: object) -> History:
-    lines = validate(list[_Line], history, origin)
-    if lines and not lines[0].best:
-        raise MmcapError(f"{origin} has changed: its first epoch is not marked best.")
-    return history
 
 
 def _alone() -> Any:

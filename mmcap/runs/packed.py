@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save
 
 from mmcap.errors import MmcapError
 from mmcap.files import parse_json, read_names
-from mmcap.runs.checkpoints import History, check_history
+from mmcap.runs.history import History, check_history
 
 WEIGHTS, METRICS = "weights.safetensors", "metrics.jsonl"
 

@@ -23,7 +23,8 @@ from mmcap.errors import MmcapError, some
 from mmcap.files import PathLike, locked, read_json, write_json, write_text
 from mmcap.models import build_model, declared_inputs
 from mmcap.models.base import Captioner, Params
-from mmcap.runs.checkpoints import Checkpoints, History
+from mmcap.runs.checkpoints import Checkpoints
+from mmcap.runs.history import History
 from mmcap.runs.names import MARKER, locate_run, shipped_runs
 from mmcap.runs.packed import METRICS, WEIGHTS, Packed, write_weights
 from mmcap.schema import Many, validate

@@ -13,7 +13,7 @@ from mmcap import devices, hosts
 from mmcap.console import progress_bar
 from mmcap.data.batches import Batch
 from mmcap.models.base import Params
-from mmcap.runs.checkpoints import PartEpoch, Progress
+from mmcap.runs.history import PartEpoch, Progress
 from mmcap.runs.run import Run, Trained
 from mmcap.training import schedule
 from mmcap.training.feed import Feed

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from mmcap.console import note
 from mmcap.errors import MmcapError, some
 from mmcap.models.base import BY_LANGUAGE, BY_TOKEN, Params
-from mmcap.runs.checkpoints import Progress
+from mmcap.runs.history import Progress
 from mmcap.runs.run import Run
 from mmcap.training.step import initial_state
 

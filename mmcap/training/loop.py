@@ -9,7 +9,8 @@ from mmcap.console import note
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError
 from mmcap.evaluation.validation import Validation
-from mmcap.runs.checkpoints import PartEpoch, Progress, Saved, best_epoch
+from mmcap.runs.checkpoints import Saved
+from mmcap.runs.history import PartEpoch, Progress, best_epoch
 from mmcap.runs.run import Run, Trained
 from mmcap.training import schedule
 from mmcap.training.epoch import Learner, train_epoch

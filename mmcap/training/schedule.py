@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from mmcap.config import TrainConfig
-from mmcap.runs.checkpoints import History, best_epoch
+from mmcap.runs.history import History, best_epoch
 
 
 def learning_rate(config: TrainConfig, history: History) -> float:

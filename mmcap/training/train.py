@@ -11,7 +11,7 @@ from mmcap.config_files import Overrides, load_config, parse_overrides
 from mmcap.data.store import Dataset
 from mmcap.errors import MmcapError
 from mmcap.files import PathLike, as_paths, is_vacant
-from mmcap.runs.checkpoints import best_epoch
+from mmcap.runs.history import best_epoch
 from mmcap.runs.run import Run, open_run
 from mmcap.training.languages import resolve, source_config
 from mmcap.training.loop import fit

@@ -17,7 +17,7 @@ from mmcap.data.store import Dataset
 from mmcap.decoding.decoder import Search
 from mmcap.evaluation.captions import Member, caption_all
 from mmcap.evaluation.inputs import columns_for
-from mmcap.runs.checkpoints import Progress
+from mmcap.runs.history import Progress
 from mmcap.runs.run import Run, Trained
 from mmcap.training import setup
 from mmcap.training.epoch import Learner, train_epoch
