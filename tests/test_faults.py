@@ -94,7 +94,8 @@ def without_space(function):
 def test_a_full_disk_is_one_error_and_keeps_the_saved_epochs(data, trained, tmp_path):
     mmcap.train(CONFIG, data, tmp_path, GERMAN | {"train.max_epochs": 2})
     program = (
-        "from test_faults import Checkpoints, without_space; from mmcap.cli import main\n"
+        "from test_faults import without_space; from mmcap.cli import main\n"
+        "from mmcap.runs.checkpoints import Checkpoints\n"
         "Checkpoints.save = without_space(Checkpoints.save); main()"
     )
     arguments = ["train", CONFIG, "--data", data, "--out", tmp_path, *as_arguments(GERMAN)]
