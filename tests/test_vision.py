@@ -49,12 +49,17 @@ def test_a_network_equals_pytorch_on_random_weights(kind, on_cpu, tmp_path, monk
     assert all(np.ptp(x) > 0.01 for x in jax.tree.leaves(ours) if x.dtype.kind == "f")
 
 
+def copy_first_photos(real, folder, count):
+    names = (real / "flickr8k/features/images.txt").read_text().split()[:count]
+    folder.mkdir()
+    for name in names:
+        shutil.copy(real / "flickr8k/images" / name, folder)
+    return names
+
+
 def test_published_weights_give_the_precomputed_features(real, tmp_path):
     known, count = real / "flickr8k/features", 8
-    names = (known / "images.txt").read_text().split()[:count]
-    (tmp_path / "photos").mkdir()
-    for name in names:
-        shutil.copy(real / "flickr8k/images" / name, tmp_path / "photos")
+    names = copy_first_photos(real, tmp_path / "photos", count)
     mmcap.extract(tmp_path / "photos", tmp_path / "dino", detector="detr")
     mmcap.extract(tmp_path / "photos", tmp_path / "resnet", backbone="resnet-50")
     assert (tmp_path / "dino/images.txt").read_text().split() == names
@@ -74,15 +79,13 @@ def test_published_weights_give_the_precomputed_features(real, tmp_path):
 
 @pytest.mark.slow
 def test_the_published_vgg_gives_pytorchs_fc7(real, tmp_path):
-    photos = sorted((real / "flickr8k/images").iterdir())[:8]
-    (tmp_path / "photos").mkdir()
-    for photo in photos:
-        shutil.copy(photo, tmp_path / "photos")
-    mmcap.extract(tmp_path / "photos", tmp_path / "out", backbone="vgg16")
+    photos = tmp_path / "photos"
+    names = copy_first_photos(real, photos, 8)
+    mmcap.extract(photos, tmp_path / "out", backbone="vgg16")
     theirs = networks.Vgg16()
     weights = load_file(hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors"))
     theirs.load_state_dict({name: x for name, x in weights.items() if "head" not in name})
-    expected, _ = in_pytorch(theirs, np.stack([Image.open(photo) for photo in photos]))
+    expected, _ = in_pytorch(theirs, np.stack([Image.open(photos / name) for name in names]))
     assert_allclose(np.load(tmp_path / "out/features.npy"), expected, rtol=1e-3, atol=2e-4)
 
 

@@ -10,6 +10,7 @@ from mmcap.data import statistics
 from mmcap.data.store import MANIFEST, Dataset
 from mmcap.errors import MmcapError
 from mmcap.files import PathLike
+from mmcap.runs.history import best_epoch
 from mmcap.runs.names import is_run, locate_run
 
 
@@ -49,7 +50,6 @@ def _describe_data(
 
 def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -> dict[str, Any]:
     # Imported here, so that looking at a data set does not wait for JAX.
-    from mmcap.runs.history import best_epoch
     from mmcap.runs.run import Run
 
     run = Run(path)
