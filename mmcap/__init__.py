@@ -6,12 +6,10 @@ The names in `__all__` are the public API. Every submodule is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mmcap.errors import MmcapError
-from mmcap.version import __version__
+from mmcap.base.errors import MmcapError
+from mmcap.base.version import __version__
 
 if TYPE_CHECKING:
-    from mmcap.data.prepare import prepare
-    from mmcap.data.to_tfds import to_tfds
     from mmcap.evaluation.evaluate import evaluate
     from mmcap.evaluation.score import score
     from mmcap.experiments.ablate import ablate
@@ -19,11 +17,13 @@ if TYPE_CHECKING:
     from mmcap.inference.caption import caption
     from mmcap.inference.export import export
     from mmcap.inference.generate import generate
-    from mmcap.inference.inspect import inspect
     from mmcap.inference.load import load
     from mmcap.inference.logprob import logprob
     from mmcap.inference.translate import translate
+    from mmcap.ingest.prepare import prepare
+    from mmcap.ingest.to_tfds import to_tfds
     from mmcap.reports.report import report
+    from mmcap.runs.inspect import inspect
     from mmcap.training.train import train
     from mmcap.vision.extract import extract
 
@@ -55,11 +55,11 @@ _HOMES = {
     "evaluate": "evaluation",
     "export": "inference",
     "generate": "inference",
-    "inspect": "inference",
+    "inspect": "runs",
     "logprob": "inference",
-    "prepare": "data",
+    "prepare": "ingest",
     "score": "evaluation",
-    "to_tfds": "data",
+    "to_tfds": "ingest",
     "caption": "inference",
     "extract": "vision",
     "load": "inference",

@@ -8,7 +8,7 @@ from unittest import mock
 import h5py
 import numpy as np
 
-from mmcap.data.tfds import library
+from mmcap.ingest.tfds import library
 
 NAMES = [f"{number}.jpg" for number in range(101, 113)]
 SPLITS = dict(zip(NAMES, ["train"] * 8 + ["val"] * 2 + ["test"] * 2, strict=True))

@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mmcap.cli import app
-from mmcap.config_files import load_config
+from mmcap.config.loading import load_config
 from mmcap.models import build_model, declared_inputs
 from mmcap.runs.run import Run
 

@@ -13,8 +13,8 @@ from typer.main import get_command
 
 import mmcap
 from mmcap.cli import app
-from mmcap.config import flatten
-from mmcap.config_files import from_keys, load_config, shipped_names
+from mmcap.config.keys import flatten
+from mmcap.config.loading import from_keys, load_config, shipped_names
 
 SENTENCES = [
     "Two dogs play in the snow.",

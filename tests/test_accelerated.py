@@ -8,8 +8,8 @@ from helpers import TINY, last_state, metrics_of, random_model
 from numpy.testing import assert_allclose
 
 import mmcap
-from mmcap import devices
-from mmcap.config import TrainConfig
+from mmcap.base import devices
+from mmcap.config.keys import TrainConfig
 from mmcap.runs.checkpoints import Checkpoints
 from mmcap.training import epoch
 from mmcap.training.step import Settings, make_optimizer, make_step, placed

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from mmcap import MmcapError
-from mmcap.config import DataConfig
+from mmcap.config.keys import DataConfig
 from mmcap.data import stream
 from mmcap.data.batches import FILLER, Columns, Examples, Sources, build_batch
 from mmcap.data.noise import with_noise

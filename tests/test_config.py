@@ -1,8 +1,8 @@
 import pytest
 
 from mmcap import MmcapError
-from mmcap.config import flatten
-from mmcap.config_files import load_config, locate, shipped_names, to_yaml
+from mmcap.config.keys import flatten
+from mmcap.config.loading import load_config, locate, shipped_names, to_yaml
 from mmcap.experiments.study import load_study
 from mmcap.models import declared_inputs
 

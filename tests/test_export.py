@@ -7,7 +7,7 @@ from helpers import invoke
 
 import mmcap
 from mmcap.data.store import Dataset
-from mmcap.evaluation.inputs import columns_for
+from mmcap.inference.columns import columns_for
 from mmcap.runs.run import Run
 
 PROGRAM = """

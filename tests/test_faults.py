@@ -123,7 +123,7 @@ def test_a_full_disk_keeps_the_old_data_set(data, scenes, tmp_path):
 def test_a_kill_during_prepare_keeps_the_old_data_set(data, scenes, tmp_path):
     out = shutil.copytree(data, tmp_path / "data")
     program = (
-        "import os, sys, mmcap, mmcap.data.store_writer as writer\n"
+        "import os, sys, mmcap, mmcap.ingest.store_writer as writer\n"
         "writer._Appender.finish = lambda _: os.kill(os.getpid(), 9)\n"
         "mmcap.prepare('multi30k', *sys.argv[1:], features=sys.argv[1], overwrite=True)"
     )

@@ -13,7 +13,7 @@ from pycocoevalcap.cider.cider import Cider as ReferenceCider
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.config import TrainConfig
+from mmcap.config.keys import TrainConfig
 from mmcap.data.store import Dataset
 from mmcap.metrics.references import ptb
 from mmcap.runs.run import Run

@@ -13,7 +13,8 @@ from helpers import SIZES, TINY, last_state, metrics_of
 from numpy.testing import assert_allclose
 
 import mmcap
-from mmcap import MmcapError, hosts
+from mmcap import MmcapError
+from mmcap.base import hosts
 
 CONFIG = "elliott/mlm_to_mlm"
 OVERRIDES = TINY | {"model.dropout": 0, "train.max_epochs": 2, "train.optimizer": "sgd"}

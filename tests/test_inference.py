@@ -16,9 +16,9 @@ import mmcap
 from mmcap import MmcapError
 from mmcap.data.store import Dataset
 from mmcap.evaluation.controls import Controls, derangement
-from mmcap.evaluation.inputs import columns_for
-from mmcap.evaluation.task import task_for
+from mmcap.inference.columns import columns_for
 from mmcap.runs.run import Run
+from mmcap.runs.tasks import task_for
 from mmcap.text.vocabulary import BOS
 
 MLM, TRANSFER, MAT = "elliott/mlm", "elliott/mlm_to_lm", "mat/mat_adam"

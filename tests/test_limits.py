@@ -17,8 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmcap
-from mmcap import MmcapError, limits
-from mmcap.config_files import load_config
+from mmcap import MmcapError
+from mmcap.base import limits
+from mmcap.config.loading import load_config
 from mmcap.data.store import Dataset
 from mmcap.text.tokenizer import tokenize
 
@@ -185,7 +186,7 @@ def test_no_damage_to_a_source_ends_in_a_traceback(kind, tmp_path):
 
 def test_no_damage_to_a_config_or_a_data_set_ends_in_a_traceback(tmp_path):
     (folder := tmp_path / "config").mkdir()
-    config = shutil.copy(mmcap.config_files.locate("coco/mat"), folder)
+    config = shutil.copy(mmcap.config.loading.locate("coco/mat"), folder)
     given(EDITS)(lambda edits: read_damaged(folder, edits, lambda: load_config(config)))()
     np.savez(objects := tmp_path / "objects.npz", image_id=NAMES, features=VECTORS)
     mmcap.prepare(

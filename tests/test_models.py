@@ -10,9 +10,9 @@ from flax import linen as nn
 from helpers import losses_of, random_model
 from numpy.testing import assert_allclose
 
+from mmcap.kernels.loss import plain_token_losses, token_losses
+from mmcap.kernels.lstm import lstm_scan, plain_lstm_scan
 from mmcap.models.layers import dropout
-from mmcap.models.loss import plain_token_losses, token_losses
-from mmcap.models.recurrence import lstm_scan, plain_lstm_scan
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 

@@ -10,9 +10,9 @@ from numpy.testing import assert_array_equal
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data import store_writer
+from mmcap.base.files import read_text
 from mmcap.data.store import Dataset
-from mmcap.files import read_text
+from mmcap.ingest import store_writer
 
 CAPTIONS = (
     'a.jpg#0\tA bär, "big" .\na.jpg#1\tTwo dogs\nb.jpg#0\tA café\nc.jpg#0\tA cat\nx.jpg.1#0\tLost\n'

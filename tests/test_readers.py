@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import mmcap
 from mmcap import MmcapError
 from mmcap.data.store import Dataset
-from mmcap.data.tfds import library
+from mmcap.ingest.tfds import library
 
 NAMED = {
     "flickr": formats.flickr,

@@ -8,7 +8,7 @@ import released
 from helpers import ROOT
 
 import mmcap
-from mmcap.config_files import shipped_names
+from mmcap.config.loading import shipped_names
 
 
 @pytest.fixture(params=sorted((ROOT / "tests/frozen/releases").iterdir()), ids=lambda x: x.stem)

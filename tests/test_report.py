@@ -12,9 +12,9 @@ from playwright.sync_api import sync_playwright
 
 import mmcap
 from mmcap import MmcapError
+from mmcap.base.tables import as_csv, as_latex
 from mmcap.data.store import Dataset
 from mmcap.reports.figures import change_by_bin
-from mmcap.tables import as_csv, as_latex
 
 MARKUP = "=1+1 </script><img src=x onerror=alert(1)> & $\\input{x}% {{ 7 * 7 }}"
 NAME = "<b>mat & $x^$"

@@ -8,10 +8,10 @@ import pytest
 from helpers import losses_of, random_model
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mmcap.config import DecodeConfig, Sampling
+from mmcap.config.keys import DecodeConfig, Sampling
 from mmcap.decoding.decoder import Search, decode
 from mmcap.decoding.search import beam_search, greedy, sample
-from mmcap.decoding.top_k import plain_top_k, top_k
+from mmcap.kernels.top_k import plain_top_k, top_k
 from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
 MODELS = ["elliott/mlm_to_mlm", "mat/mat", "translator/multimodal"]

@@ -5,8 +5,8 @@ from formats import write
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.prepare import read_corpus
-from mmcap.data.records import ReadOptions
+from mmcap.ingest.prepare import read_corpus
+from mmcap.ingest.records import ReadOptions
 
 EXPECTED = {"a.jpg": ['A bär, "big"', "Two dogs"], "b b.jpg": ["A café; open"]}
 CLEAN = 'image,caption\na.jpg,"A bär, ""big"""\na.jpg,Two dogs\nb b.jpg,A café; open\n'

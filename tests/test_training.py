@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.config import TrainConfig
+from mmcap.config.keys import TrainConfig
 from mmcap.data.store import Dataset
 from mmcap.runs.checkpoints import Checkpoints
 from mmcap.runs.history import Progress

@@ -14,7 +14,8 @@ from PIL import ExifTags, Image
 from safetensors.torch import load_file
 
 import mmcap
-from mmcap import MmcapError, devices, limits
+from mmcap import MmcapError
+from mmcap.base import devices, limits
 from mmcap.vision.networks import Network, _compiled
 from mmcap.vision.photos import load, photos_in, upright_size
 

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from mmcap.base.errors import MmcapError
+from mmcap.base.version import __version__
 from mmcap.cli import (
     ablate,
     caption,
@@ -24,8 +26,6 @@ from mmcap.cli import (
     train,
     translate,
 )
-from mmcap.errors import MmcapError
-from mmcap.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in (

@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import mmcap
+from mmcap.base.errors import MmcapError
 from mmcap.cli import options
-from mmcap.errors import MmcapError
 
 
 def command(

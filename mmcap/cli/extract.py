@@ -4,8 +4,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import mmcap
+from mmcap.base.errors import MmcapError, some
 from mmcap.cli import options
-from mmcap.errors import MmcapError, some
 
 
 def command(

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import mmcap
+from mmcap.base.console import warn
 from mmcap.cli import options
 from mmcap.cli.output import print_arrays
-from mmcap.console import warn
 
 _SPREAD = "{mean:.1f} ({min} to {max})"
 

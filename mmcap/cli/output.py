@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from mmcap.errors import MmcapError
+from mmcap.base.errors import MmcapError
 
 
 def print_scores(scores: dict[str, Any], as_json: bool = False, required: bool = False) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmcap.data.features.source import COLUMNS, Item
+from mmcap.data.objects import OBJECT_COLUMNS, Item
 from mmcap.data.ragged import offsets_of
 from mmcap.data.store import Origin, Split
 
@@ -27,7 +27,7 @@ def loose_split(
         arrays["image"] = np.stack([item["image"] for item in items])
     if "features" in first:
         arrays["object_offsets"] = offsets_of([len(item["features"]) for item in items])
-        for name in filter(first.__contains__, COLUMNS):
+        for name in filter(first.__contains__, OBJECT_COLUMNS):
             arrays[f"object_{name}"] = np.concatenate([item[name] for item in items])
     rows = np.arange(len(items))
     return Split("given", [*range(len(items))], rows, texts, _Loose(arrays, origin or Origin()))

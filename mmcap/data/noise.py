@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from mmcap.config import DataConfig
+from mmcap.config.keys import DataConfig
 from mmcap.data.batches import FEATURES, Batch
 from mmcap.text.vocabulary import EOS, PAD, UNK
 

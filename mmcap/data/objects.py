@@ -4,9 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mmcap.config import DataConfig
+from mmcap.base.errors import MmcapError
+from mmcap.config.keys import DataConfig
 from mmcap.data.ragged import Ragged, offsets_of, ranks_within
-from mmcap.errors import MmcapError
+
+# One image's arrays: "image", its vector, and the OBJECT_COLUMNS, with a row for each object.
+Item = dict[str, np.ndarray]
+OBJECT_COLUMNS = ("features", "boxes", "scores", "labels")
 
 
 def _sort_key(

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from mmcap.schema import validate
-from mmcap.stored import read_versioned, write_versioned
+from mmcap.base.schema import validate
+from mmcap.base.stored import read_versioned, write_versioned
 
 VERSION = 1
 FILE, _KIND = "extractor.json", "feature folder"

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mmcap.base.errors import some
 from mmcap.data.store import Split
-from mmcap.errors import some
 from mmcap.text.tokenizer import tokenize
 
 Sentences = dict[str, dict[str, list[tuple[str, ...]]]]  # tokens by image and language

@@ -9,14 +9,14 @@ from typing import Protocol
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt, StrictInt, StrictStr
 
-from mmcap.console import note
+from mmcap.base.console import note
+from mmcap.base.errors import MmcapError, some, unknown
+from mmcap.base.files import PathLike, parse_json
+from mmcap.base.schema import Many, validate
+from mmcap.base.stored import open_folder
 from mmcap.data.containers import open_npy
+from mmcap.data.names import ImageId
 from mmcap.data.recipe import Recipe
-from mmcap.data.records import ImageId
-from mmcap.errors import MmcapError, some, unknown
-from mmcap.files import PathLike, parse_json
-from mmcap.schema import Many, validate
-from mmcap.stored import open_folder
 
 VERSION = 1
 KIND = "data set"

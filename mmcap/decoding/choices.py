@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mmcap.decoding.top_k import Logits, in_blocks, without_specials
-from mmcap.models.layout import IMPOSSIBLE, WORD_BLOCK
+from mmcap.kernels.matmul import IMPOSSIBLE, WORD_BLOCK
+from mmcap.kernels.top_k import Logits, in_blocks, without_specials
 from mmcap.text.vocabulary import PAD
 
 

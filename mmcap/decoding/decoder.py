@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mmcap.config import DecodeConfig, Sampling
+from mmcap.config.keys import DecodeConfig, Sampling
 from mmcap.decoding.search import Images, Step, beam_search, greedy, sample
 from mmcap.models.base import Captioner
 

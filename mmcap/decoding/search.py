@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mmcap.config import Sampling
+from mmcap.config.keys import Sampling
 from mmcap.decoding.choices import draw, without_repeats
-from mmcap.decoding.top_k import top_k
+from mmcap.kernels.top_k import top_k
 from mmcap.text.vocabulary import BOS, EOS, PAD
 
 Images = Array | slice  # an index into the batch

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mmcap.base.errors import MmcapError, unknown
 from mmcap.data.batches import FEATURES
 from mmcap.data.store import Split
-from mmcap.errors import MmcapError, unknown
-from mmcap.evaluation.task import MODALITIES, Task
 from mmcap.runs.run import Run
+from mmcap.runs.tasks import MODALITIES, Task
 from mmcap.text.vocabulary import SPECIALS, UNK
 
 

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from mmcap import hosts
+from mmcap.base import hosts
+from mmcap.base.files import PathLike, check_output, write_json
 from mmcap.data.batches import Examples
 from mmcap.data.store import Split
-from mmcap.evaluation.captions import Caption, caption_all, search_for
 from mmcap.evaluation.controls import Controls
-from mmcap.evaluation.ensemble import Runs, open_runs
-from mmcap.evaluation.forced import perplexity
-from mmcap.evaluation.request import Request
-from mmcap.evaluation.results import write_results
 from mmcap.evaluation.score import scoring_options
-from mmcap.evaluation.task import task_for
-from mmcap.files import PathLike, check_output, write_json
+from mmcap.inference.captions import Caption, caption_all, search_for
+from mmcap.inference.forced import perplexity
+from mmcap.inference.request import Request
+from mmcap.ingest.results import write_results
 from mmcap.metrics.references import References
 from mmcap.metrics.scoring import Report, choose, score_captions, warn_of_failures
+from mmcap.runs.ensemble import Runs, open_runs
 from mmcap.runs.run import Run, Trained
+from mmcap.runs.tasks import task_for
 
 MODEL_METRICS = ("perplexity", "distinct", "cut_off", "unknown_words")
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmcap.console import note
+from mmcap.base.console import note
+from mmcap.base.files import PathLike, as_paths, check_output, read_aligned, write_json
 from mmcap.data.store import Dataset
-from mmcap.evaluation.reference_files import read_references
-from mmcap.evaluation.results import is_json, match_ids, read_entries, refuse_repeats
-from mmcap.files import PathLike, as_paths, check_output, read_aligned, write_json
+from mmcap.ingest.references import read_references
+from mmcap.ingest.results import is_json, match_ids, read_entries, refuse_repeats
 from mmcap.metrics.references import References, ScoringOptions
 from mmcap.metrics.scoring import choose, score_captions
 

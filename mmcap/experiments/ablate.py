@@ -5,20 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmcap import devices, hosts
-from mmcap.config import Config, flatten
-from mmcap.config_files import Overrides, locate, parse_overrides
-from mmcap.console import note
+from mmcap.base import devices, hosts
+from mmcap.base.console import note
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, is_vacant
+from mmcap.config.keys import Config, flatten
+from mmcap.config.loading import Overrides, locate, parse_overrides
 from mmcap.data.store import Dataset
 from mmcap.decoding.decoder import Search
-from mmcap.errors import MmcapError
 from mmcap.evaluation.evaluate import MODEL_METRICS
-from mmcap.evaluation.request import Request
 from mmcap.experiments.measure import measure
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Cell, Study, grid, load_study
 from mmcap.experiments.tables import summarise, write_tables
-from mmcap.files import PathLike, is_vacant
+from mmcap.inference.request import Request
 from mmcap.metrics.references import References
 from mmcap.metrics.scoring import choose, warn_of_failures
 from mmcap.runs.run import Run

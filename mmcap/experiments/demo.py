@@ -5,12 +5,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from mmcap.data.prepare import prepare
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, is_vacant, read_json
 from mmcap.data.store import Dataset
-from mmcap.errors import MmcapError
 from mmcap.evaluation.evaluate import evaluate
 from mmcap.experiments.scenes import write_scenes
-from mmcap.files import PathLike, is_vacant, read_json
+from mmcap.ingest.prepare import prepare
 from mmcap.training.train import train
 
 _SIZES = {"train": 1600, "val": 64, "test": 64}

@@ -4,16 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmcap.console import warn
+from mmcap.base.console import warn
 from mmcap.data.store import Split
 from mmcap.evaluation.evaluate import evaluate_split
-from mmcap.evaluation.request import Request
-from mmcap.evaluation.task import task_for
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Scoring
+from mmcap.inference.request import Request
 from mmcap.metrics.references import References
 from mmcap.runs.history import best_epoch
 from mmcap.runs.run import Trained
+from mmcap.runs.tasks import task_for
 
 
 def measure(

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mmcap.config import Config, flatten
-from mmcap.config_files import from_keys
-from mmcap.errors import MmcapError
-from mmcap.files import staged
-from mmcap.stored import read_versioned, write_versioned
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import staged
+from mmcap.base.stored import read_versioned, write_versioned
+from mmcap.config.keys import Config, flatten
+from mmcap.config.loading import from_keys
 
 VERSION = 1
 _KIND = "study result"

@@ -7,16 +7,16 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, NonNegativeInt, StringConstraints
 from pydantic.dataclasses import dataclass
 
-from mmcap.config import STRICT, Config
-from mmcap.config_files import dotted, load_config, locate
+from mmcap.base.errors import MmcapError, unknown
+from mmcap.base.schema import validate
+from mmcap.base.yaml_files import read_yaml
+from mmcap.config.keys import STRICT, Config
+from mmcap.config.loading import dotted, load_config, locate
 from mmcap.data.store import Dataset
-from mmcap.errors import MmcapError, unknown
 from mmcap.evaluation.controls import Controls
-from mmcap.evaluation.guards import feature_widths
 from mmcap.models import declared_inputs
-from mmcap.schema import validate
+from mmcap.runs.feature_checks import feature_widths
 from mmcap.training.languages import resolve, source_config
-from mmcap.yaml_files import read_yaml
 
 # Names become folders and table cells, so they can be neither paths nor formulas.
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.+-]*$")]

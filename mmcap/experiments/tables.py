@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
+from mmcap.base.files import write_text
+from mmcap.base.tables import as_csv, as_latex
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Scoring, Study
-from mmcap.files import write_text
 from mmcap.metrics.scoring import reducer
 from mmcap.metrics.significance import p_value
-from mmcap.tables import as_csv, as_latex
 
 Row = dict[str, Any]
 Table = list[Row]

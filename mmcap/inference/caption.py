@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmcap.errors import MmcapError
-from mmcap.evaluation.ensemble import Runs
-from mmcap.files import PathLike, as_paths, check_output
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, as_paths, check_output
 from mmcap.inference.load import load
+from mmcap.runs.ensemble import Runs
 from mmcap.vision.photos import photos_in
 
 

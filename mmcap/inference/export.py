@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, is_vacant, staged
+from mmcap.base.stored import write_versioned
 from mmcap.data.batches import FEATURES
 from mmcap.decoding.decoder import Search, decode
-from mmcap.errors import MmcapError
-from mmcap.evaluation.captions import search_for
-from mmcap.evaluation.task import Task, task_for
-from mmcap.files import PathLike, is_vacant, staged
+from mmcap.inference.captions import search_for
 from mmcap.models.base import Params
 from mmcap.runs.run import SUBWORDS, Run, open_run
-from mmcap.stored import write_versioned
+from mmcap.runs.tasks import Task, task_for
 from mmcap.text.subwords import Subwords
 from mmcap.text.vocabulary import BOS, EOS, PAD
 

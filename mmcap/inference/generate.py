@@ -4,16 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmcap import hosts
+from mmcap.base import hosts
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, check_output, read_aligned
 from mmcap.data.batches import Columns
-from mmcap.errors import MmcapError
-from mmcap.evaluation.captions import Caption, caption_all, note_cut_off, search_for
 from mmcap.evaluation.controls import with_sources
-from mmcap.evaluation.ensemble import Runs, open_runs
-from mmcap.evaluation.request import Request
-from mmcap.evaluation.results import write_results
-from mmcap.evaluation.task import task_for
-from mmcap.files import PathLike, check_output, read_aligned
+from mmcap.inference.captions import Caption, caption_all, note_cut_off, search_for
+from mmcap.inference.request import Request
+from mmcap.ingest.results import write_results
+from mmcap.runs.ensemble import Runs, open_runs
+from mmcap.runs.tasks import task_for
 
 
 def described(caption: Caption, columns: Columns, row: int) -> dict[str, Any]:

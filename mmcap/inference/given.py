@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mmcap.data.features.source import Item
-from mmcap.errors import MmcapError
+from mmcap.base.errors import MmcapError
+from mmcap.data.objects import Item
 
 
 def _numbers(given: Any, axes: int, name: str, width: int) -> np.ndarray:

@@ -10,21 +10,21 @@ from typing import Any
 
 from PIL import Image
 
-from mmcap import limits
-from mmcap.console import progress_bar
+from mmcap.base import limits
+from mmcap.base.console import progress_bar
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike
 from mmcap.data.batches import FEATURES
-from mmcap.data.features.source import Item
 from mmcap.data.loose import loose_split
+from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe
 from mmcap.data.store import Origin
-from mmcap.errors import MmcapError
-from mmcap.evaluation.captions import caption_all, search_for
-from mmcap.evaluation.ensemble import Runs, open_runs
-from mmcap.evaluation.request import Request
-from mmcap.evaluation.task import Task, task_for
-from mmcap.files import PathLike
+from mmcap.inference.captions import caption_all, search_for
 from mmcap.inference.generate import described
 from mmcap.inference.given import as_item
+from mmcap.inference.request import Request
+from mmcap.runs.ensemble import Runs, open_runs
+from mmcap.runs.tasks import Task, task_for
 from mmcap.vision.extractor import Extractor, Found
 
 _AT_ONCE = 1024  # images whose features are in memory

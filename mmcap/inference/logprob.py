@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mmcap import hosts
+from mmcap.base import hosts
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, check_output, read_aligned, write_json
 from mmcap.data.batches import Examples
-from mmcap.data.records import ImageId
-from mmcap.errors import MmcapError
-from mmcap.evaluation.forced import token_log_probs
-from mmcap.evaluation.inputs import columns_for
-from mmcap.evaluation.results import is_json, match_ids, read_entries
-from mmcap.evaluation.task import task_for
-from mmcap.files import PathLike, check_output, read_aligned, write_json
+from mmcap.data.names import ImageId
+from mmcap.inference.columns import columns_for
+from mmcap.inference.forced import token_log_probs
+from mmcap.ingest.results import is_json, match_ids, read_entries
 from mmcap.runs.run import open_run
+from mmcap.runs.tasks import task_for
 from mmcap.text.tokenizer import tokenize
 
 

@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from mmcap import hosts, limits
+from mmcap.base import hosts, limits
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, check_output, read_lines, write_text
 from mmcap.data.loose import loose_split
-from mmcap.errors import MmcapError
-from mmcap.evaluation.captions import Member, caption_all, note_cut_off, search_for
 from mmcap.evaluation.controls import reads
-from mmcap.evaluation.ensemble import Runs, open_runs, warn_if_untrained
-from mmcap.evaluation.inputs import columns_for
-from mmcap.evaluation.task import task_for
-from mmcap.files import PathLike, check_output, read_lines, write_text
+from mmcap.inference.captions import Member, caption_all, note_cut_off, search_for
+from mmcap.inference.columns import columns_for
+from mmcap.runs.ensemble import Runs, open_runs, warn_if_untrained
 from mmcap.runs.run import Run
+from mmcap.runs.tasks import task_for
 
 
 def _member(run: Run, lang: str, sentences: list[str]) -> Member:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mmcap.errors import some
+from mmcap.base.errors import some
 from mmcap.metrics.references import References
 from mmcap.metrics.statistics import Measurement, MetricError, averaged
 from mmcap.text.tokenizer import tokenize

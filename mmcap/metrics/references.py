@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from mmcap.errors import MmcapError, some
+from mmcap.base.errors import MmcapError, some
 from mmcap.text.tokenizer import tokenize
 
 

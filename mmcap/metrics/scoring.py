@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mmcap.console import warn
-from mmcap.errors import unknown
+from mmcap.base.console import warn
+from mmcap.base.errors import unknown
+from mmcap.base.version import __version__
 from mmcap.metrics import coco, endings, meteor, spice, translation
 from mmcap.metrics.references import References
 from mmcap.metrics.statistics import Measurement, MetricError, Scores, Totals, mean
-from mmcap.version import __version__
 
 MEASURES: dict[str, Callable[[Sequence[str], References], Measurement]] = {
     **{f"bleu{order}": partial(coco.bleu, order) for order in range(1, 5)},

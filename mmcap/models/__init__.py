@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mmcap.config import Config
+from mmcap.config.keys import Config
 from mmcap.models.base import Captioner
 from mmcap.models.elliott import Elliott
 from mmcap.models.mat import Mat

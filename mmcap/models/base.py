@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from mmcap.config import Config
+from mmcap.config.keys import Config
+from mmcap.kernels.loss import smoothing_term, token_losses
+from mmcap.kernels.matmul import IMPOSSIBLE, WORD_BLOCK
 from mmcap.models.layers import dropout, glorot
-from mmcap.models.layout import IMPOSSIBLE, WORD_BLOCK
-from mmcap.models.loss import smoothing_term, token_losses
 
 Inputs = Mapping[str, Any]
 Params = Any

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Bool, Float, Int
 
+from mmcap.kernels.matmul import IMPOSSIBLE
 from mmcap.models.layers import Carry, Linear, Recurrent
-from mmcap.models.layout import IMPOSSIBLE
 
 
 class FeedForward(nn.Module):

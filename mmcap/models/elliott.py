@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from mmcap.config import Config, ElliottConfig
+from mmcap.config.keys import Config, ElliottConfig
 from mmcap.models.base import Attention, Captioner, Inputs, Memory, State
 from mmcap.models.layers import Linear, Recurrent, glorot
 

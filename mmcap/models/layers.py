@@ -6,8 +6,8 @@ import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float
 
-from mmcap.models.layout import product
-from mmcap.models.recurrence import gru_scan, gru_step, lstm_scan, lstm_step, project
+from mmcap.kernels.lstm import gru_scan, gru_step, lstm_scan, lstm_step, project
+from mmcap.kernels.matmul import product
 
 glorot = nn.initializers.glorot_uniform()
 Carry = tuple[Array, ...]  # (h, c) of an LSTM, (h,) of a GRU

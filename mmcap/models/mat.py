@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from mmcap.config import Config, MatConfig
-from mmcap.errors import MmcapError
+from mmcap.base.errors import MmcapError
+from mmcap.config.keys import Config, MatConfig
 from mmcap.models.base import Attention, Captioner, Inputs, Memory, State
 from mmcap.models.layers import Linear, Recurrent, glorot
 

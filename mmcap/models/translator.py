@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Bool, Float, Int
 
-from mmcap.config import Config, TranslatorConfig
-from mmcap.errors import MmcapError
+from mmcap.base.errors import MmcapError
+from mmcap.config.keys import Config, TranslatorConfig
 from mmcap.models.base import BY_LANGUAGE, Attention, Captioner, Inputs, Memory, State
 from mmcap.models.blocks import Bidirectional, CrossAttention, FeedForward, Recurrence
 from mmcap.models.layers import Linear

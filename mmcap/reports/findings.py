@@ -9,17 +9,17 @@ from jaxtyping import Float
 
 from mmcap.data.batches import Examples
 from mmcap.data.store import Split
-from mmcap.evaluation.captions import caption_all, search_for
-from mmcap.evaluation.forced import last_states
-from mmcap.evaluation.request import Request
-from mmcap.evaluation.task import task_for
 from mmcap.experiments.measure import measure
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Scoring
+from mmcap.inference.captions import caption_all, search_for
+from mmcap.inference.forced import last_states
 from mmcap.inference.generate import described
+from mmcap.inference.request import Request
 from mmcap.metrics.references import References, ptb
 from mmcap.runs.history import History
 from mmcap.runs.run import Run
+from mmcap.runs.tasks import task_for
 
 
 @dataclass(frozen=True)

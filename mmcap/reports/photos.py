@@ -4,10 +4,10 @@ from base64 import b64encode
 from io import BytesIO
 from pathlib import Path
 
-from mmcap.console import warn
-from mmcap.data.features.names import rows_by_image
-from mmcap.data.records import ImageId
-from mmcap.errors import MmcapError, some
+from mmcap.base.console import warn
+from mmcap.base.errors import MmcapError, some
+from mmcap.data.names import ImageId
+from mmcap.ingest.features.names import rows_by_image
 from mmcap.vision.photos import as_record, load, photos_in
 
 _SIDE = 360

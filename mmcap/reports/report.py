@@ -8,19 +8,19 @@ from typing import Any
 import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mmcap import hosts
-from mmcap.data.records import language_code
-from mmcap.errors import MmcapError, unknown
+from mmcap.base import hosts
+from mmcap.base.errors import MmcapError, unknown
+from mmcap.base.files import PathLike, as_paths, check_output, is_vacant, staged, write_text
+from mmcap.base.tables import as_csv, as_latex
+from mmcap.base.version import __version__
+from mmcap.data.names import language_code
 from mmcap.evaluation.evaluate import MODEL_METRICS
 from mmcap.experiments.study import Scoring
-from mmcap.files import PathLike, as_paths, check_output, is_vacant, staged, write_text
 from mmcap.metrics.scoring import MEASURES, choose
 from mmcap.reports.figures import STYLE, rendered
 from mmcap.reports.photos import data_url, locate_photos, thumbnail
 from mmcap.reports.section import SHARES, Options, Section
 from mmcap.reports.systems import Systems, find_systems
-from mmcap.tables import as_csv, as_latex
-from mmcap.version import __version__
 
 _METRICS = ("bleu1", "bleu4", "rouge_l", "cider", "perplexity")
 

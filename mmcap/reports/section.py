@@ -8,9 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from sklearn.metrics.pairwise import cosine_distances
 
+from mmcap.base.errors import MmcapError
 from mmcap.data.store import Dataset, Split
-from mmcap.errors import MmcapError
-from mmcap.evaluation.task import task_for
 from mmcap.experiments.study import Scoring
 from mmcap.experiments.tables import Table, summarise, tables_of
 from mmcap.metrics.references import References, ptb
@@ -18,6 +17,7 @@ from mmcap.metrics.scoring import reducer
 from mmcap.reports import figures
 from mmcap.reports.findings import Examiner, Finding
 from mmcap.reports.systems import Systems
+from mmcap.runs.tasks import task_for
 
 SHARES = ("distinct", "copied", "cut_off")
 _CURVES = {

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmcap.errors import MmcapError, unknown
-from mmcap.files import listing, read_lines
+from mmcap.base.errors import MmcapError, unknown
+from mmcap.base.files import listing, read_lines
 from mmcap.runs.names import is_run
 from mmcap.runs.run import Run, open_run
 

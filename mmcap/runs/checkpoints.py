@@ -15,12 +15,12 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from mmcap import hosts
-from mmcap.console import warn
-from mmcap.errors import MmcapError
-from mmcap.files import read_json
+from mmcap.base import hosts
+from mmcap.base.console import warn
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import read_json
+from mmcap.base.schema import validate
 from mmcap.runs.history import History, Progress, best_epoch, check_history
-from mmcap.schema import validate
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmcap.errors import MmcapError
-from mmcap.schema import validate
+from mmcap.base.errors import MmcapError
+from mmcap.base.schema import validate
 
 History = list[dict[str, Any]]  # a line of metrics for each epoch
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mmcap.files import PathLike, shipped_folder
+from mmcap.base.files import PathLike, shipped_folder
 
 MARKER = "run.json"
 SHIPPED = shipped_folder("checkpoints")

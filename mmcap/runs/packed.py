@@ -8,8 +8,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from mmcap.errors import MmcapError
-from mmcap.files import parse_json, read_names
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import parse_json, read_names
 from mmcap.runs.history import History, check_history
 
 WEIGHTS, METRICS = "weights.safetensors", "metrics.jsonl"

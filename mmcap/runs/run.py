@@ -13,25 +13,25 @@ import jax
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from mmcap import devices, hosts
-from mmcap.config import Config
-from mmcap.config_files import dotted, from_keys, to_yaml
+from mmcap.base import devices, hosts
+from mmcap.base.errors import MmcapError, some
+from mmcap.base.files import PathLike, locked, read_json, write_json, write_text
+from mmcap.base.schema import Many, validate
+from mmcap.base.stored import open_folder, write_versioned
+from mmcap.base.yaml_files import read_yaml
+from mmcap.config.keys import Config
+from mmcap.config.loading import dotted, from_keys, to_yaml
 from mmcap.data.profile import Profile
 from mmcap.data.recipe import Recipe
 from mmcap.data.store import Dataset
-from mmcap.errors import MmcapError, some
-from mmcap.files import PathLike, locked, read_json, write_json, write_text
 from mmcap.models import build_model, declared_inputs
 from mmcap.models.base import Captioner, Params
 from mmcap.runs.checkpoints import Checkpoints
 from mmcap.runs.history import History
 from mmcap.runs.names import MARKER, locate_run, shipped_runs
 from mmcap.runs.packed import METRICS, WEIGHTS, Packed, write_weights
-from mmcap.schema import Many, validate
-from mmcap.stored import open_folder, write_versioned
 from mmcap.text.subwords import Subwords
 from mmcap.text.vocabulary import Vocabulary
-from mmcap.yaml_files import read_yaml
 
 VERSION = 2
 SOURCE = "source"

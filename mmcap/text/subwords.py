@@ -7,8 +7,8 @@ from io import BytesIO
 
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
-from mmcap import limits
-from mmcap.errors import MmcapError
+from mmcap.base import limits
+from mmcap.base.errors import MmcapError
 from mmcap.text.vocabulary import BOS, EOS, PAD, SPECIALS, UNK, Vocabulary, before_end
 
 # Some corpora come tokenised, as in "a man 's dog ." A model should not learn to write so.

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mmcap import devices, hosts
-from mmcap.console import progress_bar
+from mmcap.base import devices, hosts
+from mmcap.base.console import progress_bar
 from mmcap.data.batches import Batch
 from mmcap.models.base import Params
 from mmcap.runs.history import PartEpoch, Progress

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmcap import devices, hosts
-from mmcap.config import Config
-from mmcap.console import note, warn
+from mmcap.base import devices, hosts
+from mmcap.base.console import note, warn
+from mmcap.config.keys import Config
 from mmcap.data.batches import FILLER, Batch, Columns, Examples, build_batch, fill
 from mmcap.data.noise import with_noise
 from mmcap.data.plan import Plan, Shape, fastest_steps, interleaved
 from mmcap.data.stream import open_stream
-from mmcap.evaluation.inputs import columns_for
+from mmcap.inference.columns import columns_for
 from mmcap.runs.run import Run
 from mmcap.training.lessons import Lesson
 

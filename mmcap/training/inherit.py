@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from mmcap.console import note
-from mmcap.errors import MmcapError, some
+from mmcap.base.console import note
+from mmcap.base.errors import MmcapError, some
 from mmcap.models.base import BY_LANGUAGE, BY_TOKEN, Params
 from mmcap.runs.history import Progress
 from mmcap.runs.run import Run

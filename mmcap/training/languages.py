@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from mmcap.config import Config
-from mmcap.config_files import load_config
+from mmcap.base.errors import MmcapError, some, unknown
+from mmcap.config.keys import Config
+from mmcap.config.loading import load_config
 from mmcap.data.store import Dataset
-from mmcap.errors import MmcapError, some, unknown
 from mmcap.models import declared_inputs
 
 

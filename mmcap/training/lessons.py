@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from mmcap.config import Config
-from mmcap.console import note, warn
+from mmcap.base.console import note, warn
+from mmcap.base.errors import MmcapError, some
+from mmcap.config.keys import Config
 from mmcap.data.store import Dataset, Split
-from mmcap.errors import MmcapError, some
-from mmcap.evaluation.task import Task, task_for
+from mmcap.runs.tasks import Task, task_for
 from mmcap.text.tokenizer import tokenize
 
 

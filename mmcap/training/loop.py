@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from mmcap import hosts
-from mmcap.console import note
+from mmcap.base import hosts
+from mmcap.base.console import note
+from mmcap.base.errors import MmcapError
 from mmcap.data.store import Dataset
-from mmcap.errors import MmcapError
-from mmcap.evaluation.validation import Validation
 from mmcap.runs.checkpoints import Saved
 from mmcap.runs.history import PartEpoch, Progress, best_epoch
 from mmcap.runs.run import Run, Trained
@@ -19,6 +18,7 @@ from mmcap.training.interrupts import deferred_interrupts
 from mmcap.training.lessons import held_out, lessons_of
 from mmcap.training.self_critical import Critic
 from mmcap.training.step import TrainState, initial_state
+from mmcap.training.validation import Validation
 
 
 def _state(run: Run, saved: Saved | None) -> TrainState:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from mmcap.config import Config, flatten
+from mmcap.base.errors import MmcapError, some
+from mmcap.config.keys import Config, flatten
 from mmcap.data.store import Dataset
-from mmcap.errors import MmcapError, some
 from mmcap.runs.run import Run, TrainedOn
 
 # These change no epoch that was already trained, so they may differ when a run resumes.

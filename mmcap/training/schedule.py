@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from mmcap.config import TrainConfig
+from mmcap.config.keys import TrainConfig
 from mmcap.runs.history import History, best_epoch
 
 

@@ -13,11 +13,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from mmcap import devices, hosts
-from mmcap.config import Sampling
+from mmcap.base import devices, hosts
+from mmcap.config.keys import Sampling
 from mmcap.data.batches import FILLER, Batch, common_width, shifted
 from mmcap.decoding.decoder import Search
-from mmcap.evaluation.captions import searcher
+from mmcap.inference.captions import searcher
 from mmcap.metrics.cider import Cider
 from mmcap.runs.run import Run, Trained
 from mmcap.text.tokenizer import tokenize

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmcap.config import Config
-from mmcap.console import muted, warn
+from mmcap.base.console import muted, warn
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import staged
+from mmcap.config.keys import Config
 from mmcap.data.batches import FEATURES
 from mmcap.data.profile import feature_scale, profile
 from mmcap.data.store import Dataset
-from mmcap.errors import MmcapError
-from mmcap.evaluation.guards import check_features, feature_widths
-from mmcap.evaluation.inputs import columns_for
-from mmcap.files import staged
+from mmcap.inference.columns import columns_for
 from mmcap.models import declared_inputs
+from mmcap.runs.feature_checks import check_features, feature_widths
 from mmcap.runs.run import SOURCE, Marker, Run, TrainedOn, create_run
 from mmcap.text.subwords import Subwords
 from mmcap.text.vocabulary import Vocabulary

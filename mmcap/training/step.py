@@ -11,11 +11,11 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from mmcap import devices
-from mmcap.config import TrainConfig
+from mmcap.base import devices
+from mmcap.config.keys import TrainConfig
 from mmcap.data.batches import Batch
+from mmcap.kernels.matmul import BFLOAT16
 from mmcap.models.base import Captioner, Params
-from mmcap.models.layout import BFLOAT16
 
 
 class TrainState(NamedTuple):

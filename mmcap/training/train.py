@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmcap import devices, hosts
-from mmcap.config import Config
-from mmcap.config_files import Overrides, load_config, parse_overrides
+from mmcap.base import devices, hosts
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, as_paths, is_vacant
+from mmcap.config.keys import Config
+from mmcap.config.loading import Overrides, load_config, parse_overrides
 from mmcap.data.store import Dataset
-from mmcap.errors import MmcapError
-from mmcap.files import PathLike, as_paths, is_vacant
 from mmcap.runs.history import best_epoch
 from mmcap.runs.run import Run, open_run
 from mmcap.training.languages import resolve, source_config

@@ -6,7 +6,7 @@ import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float
 
-from mmcap.errors import MmcapError
+from mmcap.base.errors import MmcapError
 from mmcap.vision.convert import Tree, dense, norm, scaled, stacked, under
 from mmcap.vision.layers import Attention, Dense, Features, Pixels, loaded, repeated
 from mmcap.vision.published import Published, Tensors

@@ -8,15 +8,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from mmcap.console import note, progress_bar, warn
+from mmcap.base.console import note, progress_bar, warn
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, is_vacant, listing, locked
+from mmcap.base.schema import validate
 from mmcap.data import recipe as recipes
-from mmcap.data.features.boxes import Boxes, open_boxes
-from mmcap.data.features.source import Item
+from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe
-from mmcap.data.records import Record
-from mmcap.errors import MmcapError
-from mmcap.files import PathLike, is_vacant, listing, locked
-from mmcap.schema import validate
+from mmcap.ingest.features.boxes import Boxes, open_boxes
+from mmcap.ingest.records import Record
 from mmcap.vision.extractor import Extractor
 from mmcap.vision.parts import FOLDER, OUTPUTS, Parts
 from mmcap.vision.photos import as_record, photos_in, upright_size

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from PIL import Image
 
-from mmcap import devices
-from mmcap.data.features.maps import pool
-from mmcap.data.features.source import Item
+from mmcap.base import devices
+from mmcap.base.errors import MmcapError
+from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe
-from mmcap.errors import MmcapError
+from mmcap.ingest.features.maps import pool
 from mmcap.vision.networks import Network
 from mmcap.vision.photos import Photo, load
 

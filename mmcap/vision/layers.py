@@ -8,7 +8,7 @@ from flax import linen as nn
 from jax import lax
 from jaxtyping import Array, Float
 
-from mmcap import devices
+from mmcap.base import devices
 
 Pixels = Float[Array, "batch height width 3"]
 Map = Float[Array, "batch rows columns width"]

@@ -9,8 +9,8 @@ import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, UInt8
 
-from mmcap import devices
-from mmcap.errors import MmcapError, some
+from mmcap.base import devices
+from mmcap.base.errors import MmcapError, some
 from mmcap.vision import detr, dinov2, resnet, vgg
 from mmcap.vision.published import Published, fetch
 

@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from numpy.lib.format import open_memmap
 
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import staged, write_text
 from mmcap.data.containers import reading
-from mmcap.data.features.source import COLUMNS, Item
-from mmcap.errors import MmcapError
-from mmcap.files import staged, write_text
+from mmcap.data.objects import OBJECT_COLUMNS, Item
 
 FOLDER = "unfinished"
 OUTPUTS = ("features.npy", "images.txt", "objects.npz")
@@ -51,7 +51,11 @@ class Parts:
             "stamps": np.array(list(items)),
             "counts": np.array([len(item.get("features", ())) for item in found]),
             "image": np.stack([item["image"] for item in found]),
-            **{k: np.concatenate([item[k] for item in found]) for k in COLUMNS if k in found[0]},
+            **{
+                k: np.concatenate([item[k] for item in found])
+                for k in OBJECT_COLUMNS
+                if k in found[0]
+            },
         }
         paths = (self._folder / f"{number:06}.npz" for number in count(len(self._places)))
         path = next(path for path in paths if not path.exists())
@@ -63,7 +67,9 @@ class Parts:
         path, row = self._places[stamp]
         arrays = self._read(path)
         stop = arrays["counts"][: row + 1].sum()
-        own = {k: arrays[k][stop - self._objects[stamp] : stop] for k in COLUMNS if k in arrays}
+        own = {
+            k: arrays[k][stop - self._objects[stamp] : stop] for k in OBJECT_COLUMNS if k in arrays
+        }
         return own | {"image": arrays["image"][row : row + 1]}
 
     def join(self, names: Sequence[str], stamps: Sequence[str]) -> int:

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from mmcap import limits
-from mmcap.data.records import IMAGE_EXTENSION, Record
-from mmcap.errors import MmcapError
-from mmcap.files import listing
+from mmcap.base import limits
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import listing
+from mmcap.ingest.records import IMAGE_EXTENSION, Record
 
 Photo = Path | Image.Image
 

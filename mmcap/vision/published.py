@@ -11,10 +11,10 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from mmcap.console import note
+from mmcap.base.console import note
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import read_json
 from mmcap.data.recipe import is_hub_name
-from mmcap.errors import MmcapError
-from mmcap.files import read_json
 
 _FILES = ("config.json", "model.safetensors")
 

@@ -6,7 +6,7 @@ import jax
 from flax import linen as nn
 from jaxtyping import Array
 
-from mmcap.errors import MmcapError
+from mmcap.base.errors import MmcapError
 from mmcap.vision.convert import Tree, normalised_convolution, stacked, under
 from mmcap.vision.layers import Convolution, Features, Map, Pixels, loaded, repeated
 from mmcap.vision.published import Published, Tensors

@@ -11,7 +11,7 @@ from bench import report, scale, workload
 from bench.compare import compare
 from bench.worker import Worker
 from bench.works import MODELS, WORKS
-from mmcap.files import write_json
+from mmcap.base.files import write_json
 
 
 def measure(root: Path, options: argparse.Namespace) -> dict[str, Any]:

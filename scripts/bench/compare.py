@@ -8,7 +8,7 @@ from typing import Any
 
 from bench.worker import Worker
 from bench.works import MODELS, WORKS
-from mmcap.console import note
+from mmcap.base.console import note
 
 Rounds = list[dict[str, Any]]
 

@@ -10,13 +10,13 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bench.works import Round, Work
-from mmcap import devices
-from mmcap.config import Config
+from mmcap.base import devices
+from mmcap.config.keys import Config
 from mmcap.data.recipe import Recipe
 from mmcap.data.store import Dataset
 from mmcap.decoding.decoder import Search
-from mmcap.evaluation.captions import Member, caption_all
-from mmcap.evaluation.inputs import columns_for
+from mmcap.inference.captions import Member, caption_all
+from mmcap.inference.columns import columns_for
 from mmcap.runs.history import Progress
 from mmcap.runs.run import Run, Trained
 from mmcap.training import setup

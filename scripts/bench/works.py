@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mmcap.config import Config
-from mmcap.config_files import load_config
+from mmcap.config.keys import Config
+from mmcap.config.loading import load_config
 
 # Does the work once. Returns the tokens or images done, and something to compare:
 # the mean loss, the captions, or the last image's vector.

@@ -12,7 +12,7 @@ from PIL import Image
 
 from bench.peer.linear import DEVICE, frozen
 from bench.works import Round, Work
-from mmcap.config import Config
+from mmcap.config.keys import Config
 
 _BATCH = 8 if DEVICE.type == "cpu" else 64
 _MEAN, _DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=DEVICE)

@@ -14,7 +14,7 @@ from torch import Tensor
 from bench.peer.inputs import Inputs
 from bench.peer.linear import DEVICE, frozen
 from bench.works import Round, Work
-from mmcap.config import Config
+from mmcap.config.keys import Config
 from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
 _CPU_BATCH = {1: 1280, 20: 16}  # images by beam: the fastest of 320, 640 and 1,280 hypotheses

@@ -15,7 +15,7 @@ from torch.nn import functional
 from bench.peer.inputs import Inputs
 from bench.peer.linear import DEVICE, Linear, trainable
 from bench.works import Round, Work
-from mmcap.config import Config
+from mmcap.config.keys import Config
 from mmcap.text.vocabulary import BOS
 
 

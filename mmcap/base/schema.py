@@ -1,0 +1,30 @@
+"""Checking parsed JSON or YAML against a type."""
+
+import reprlib
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from mmcap.base.errors import MmcapError
+
+T = TypeVar("T")
+# A long list, of which only the first fault is wanted.
+Many = Annotated[list[T], Field(fail_fast=True)]
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def validate(schema: type[T], content: Any, origin: object) -> T:
+    """Build a typed object, or name the first key that is wrong."""
+    try:
+        return _adapter(schema).validate_python(content)
+    except ValidationError as error:
+        fault = error.errors(include_url=False)[0]
+        path = [str(part) for part in fault["loc"]]
+        key = ".".join(path[:1] + path[2:] if path[:1] == ["model"] else path)  # less the kind
+        if fault["type"] == "missing":
+            raise MmcapError(f"{origin}: {key} is missing.") from error
+        found = f"{key or 'the content'} is {reprlib.repr(fault['input'])}"
+        raise MmcapError(f"{origin}: {found}. {fault['msg']}.") from error

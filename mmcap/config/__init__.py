@@ -1,0 +1,1 @@
+"""The config keys, and reading them from YAML files and overrides."""

@@ -1,0 +1,100 @@
+"""Finding, reading and validating YAML configs and their KEY=VALUE overrides."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from io import StringIO
+from pathlib import Path
+from typing import Any, get_args
+
+from ruamel.yaml import YAML
+
+from mmcap.base.errors import MmcapError, unknown
+from mmcap.base.files import PathLike, shipped_folder
+from mmcap.base.schema import validate
+from mmcap.base.yaml_files import parse_yaml, read_yaml
+from mmcap.config.keys import Config, ModelConfig, flatten
+
+Overrides = Mapping[str, Any] | Iterable[str]
+
+SHIPPED = shipped_folder("configs")
+
+
+def shipped_names() -> list[str]:
+    files = sorted(SHIPPED.rglob("*.yaml"))
+    return [path.relative_to(SHIPPED).with_suffix("").as_posix() for path in files]
+
+
+def locate(name: PathLike, beside: Path = Path()) -> Path:
+    """Resolve a YAML path, relative to the folder `beside`, or a shipped name."""
+    for path in (beside / name, SHIPPED / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    raise unknown("config (no such file or shipped name)", str(name), shipped_names())
+
+
+def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn `model: {hidden: 8}` into `model.hidden: 8`."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat.update({f"{key}.{inner}": item for inner, item in value.items()})
+        elif value is not None or key not in ("data", "model", "train", "decode"):
+            flat[str(key)] = value
+    return flat
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dotted(overrides)
+    parsed = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise MmcapError(
+                f"{override!r} is no override. Write KEY=VALUE, as in model.hidden=512."
+            )
+        parsed[key.strip()] = parse_yaml(value, override)
+    return parsed
+
+
+def from_keys(keys: Mapping[str, Any], origin: object) -> Config:
+    """Build a config from dotted keys."""
+    kinds = {model().kind: model() for model in get_args(ModelConfig)}
+    kind = str(keys.get("model.kind", Config().model.kind)).lower()
+    if kind not in kinds:
+        raise unknown("model.kind", kind, kinds)
+    valid = flatten(Config(model=kinds[kind]))
+    tree: dict[str, Any] = {"model": {"kind": kind}}
+    for key, value in keys.items():
+        if key not in valid:
+            raise MmcapError(f"{origin}: {unknown('key', key, valid)}")
+        section, _, name = key.rpartition(".")
+        if section:  # where any text is a keyword or a language code
+            tree.setdefault(section, {})[name] = value.lower() if type(value) is str else value
+        else:
+            tree[name] = value
+    return validate(Config, tree, origin)
+
+
+def _read_keys(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in heirs:
+        raise MmcapError(f"{path} is its own base. Remove one `base:` line.")
+    keys = dotted(read_yaml(path))
+    source = keys.get("source_model")
+    if isinstance(source, str) and (path.parent / source).is_file():
+        keys["source_model"] = str((path.parent / source).resolve())
+    if (base := keys.pop("base", None)) is None:
+        return keys
+    return _read_keys(locate(str(base), path.parent), (*heirs, path.resolve())) | keys
+
+
+def load_config(name: PathLike, overrides: Overrides = ()) -> Config:
+    """Read a config over its `base`, if it names one, and apply the overrides."""
+    return from_keys(_read_keys(locate(name)) | parse_overrides(overrides), name)
+
+
+def to_yaml(config: Config) -> str:
+    text = StringIO()
+    YAML(pure=True).dump(json.loads(json.dumps(asdict(config))), text)
+    return text.getvalue()

@@ -1,0 +1,1 @@
+"""Reading users' caption and feature files, and writing them as a data set."""

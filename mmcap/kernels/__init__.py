@@ -1,0 +1,1 @@
+"""Hand-written gradients and device tuning. A test holds each to its plain definition."""

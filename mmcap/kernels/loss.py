@@ -1,0 +1,61 @@
+"""The output layer and its loss in one kernel, since the logits are most of a step's memory."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from mmcap.kernels.matmul import matmul, transposed
+
+
+def plain_token_losses(
+    hidden: Float[Array, "tokens hidden"],
+    kernel: Float[Array, "vocabulary hidden"],
+    bias: Float[Array, " vocabulary"],
+    targets: Int[Array, " tokens"],
+) -> Float[Array, " tokens"]:
+    """-log softmax(W_o h + b)[target]. This is the definition that `token_losses` is held to."""
+    log_probs = jax.nn.log_softmax(hidden @ kernel.T + bias[None])
+    return -jnp.take_along_axis(log_probs, targets[:, None], axis=1)[:, 0]
+
+
+def smoothing_term(
+    hidden: Float[Array, "tokens hidden"],
+    kernel: Float[Array, "vocabulary hidden"],
+    bias: Float[Array, " vocabulary"],
+    targets: Int[Array, " tokens"],
+) -> Float[Array, " tokens"]:
+    """The mean of -log p over the vocabulary, less that of the target. It needs no logits."""
+    above_mean = (hidden * (kernel[targets] - kernel.mean(axis=0, keepdims=True))).sum(axis=1)
+    return above_mean + bias[targets] - bias.mean()
+
+
+def _forward(
+    hidden: Array, kernel: Array, bias: Array, targets: Array
+) -> tuple[Array, tuple[Array, ...]]:
+    products = matmul(hidden, kernel.T)
+    # A bound on the logits, too high by at most the biases' range, which spares writing them out.
+    peak = products.max(axis=1) + bias.max()
+    odds = jnp.exp(products + bias[None] - peak[:, None])
+    total = odds.sum(axis=1)
+    # Taken from the weights, so that nothing reads the logits again and `odds` can replace them.
+    target_logits = (hidden * kernel[targets]).sum(axis=1) + bias[targets]
+    return jnp.log(total) + peak - target_logits, (hidden, kernel, targets, odds, total)
+
+
+def _backward(saved: tuple[Array, ...], weights: Array) -> tuple[Array, Array, Array, None]:
+    """The logits' gradient, weights * (odds / total - one_hot), is never built.
+
+    Its row scale moves onto the narrow side of each matmul, and the one-hot part becomes a
+    gather and a scatter.
+    """
+    hidden, kernel, targets, odds, total = saved
+    scale = weights / total
+    d_hidden = matmul(odds, kernel) * scale[:, None] - kernel[targets] * weights[:, None]
+    d_kernel = transposed(matmul(transposed(hidden * scale[:, None]), odds))
+    d_kernel = d_kernel.at[targets].add(-hidden * weights[:, None])
+    d_bias = (scale @ odds).at[targets].add(-weights)
+    return d_hidden, d_kernel, d_bias, None
+
+
+token_losses = jax.custom_vjp(plain_token_losses)
+token_losses.defvjp(_forward, _backward)

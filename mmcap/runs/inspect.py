@@ -1,0 +1,93 @@
+"""Describing a data set or a run."""
+
+from collections.abc import Container, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike
+from mmcap.config.keys import DataConfig, flatten
+from mmcap.data import statistics
+from mmcap.data.store import MANIFEST, Dataset
+from mmcap.runs.history import best_epoch
+from mmcap.runs.names import is_run, locate_run
+
+
+def _describe_data(
+    data: Dataset, vocabularies: Mapping[str, Container[str]] | None, against: PathLike | None
+) -> dict[str, Any]:
+    splits = data.all_splits()
+    sentences = {split.name: statistics.sentences_of(split) for split in splits}
+    if vocabularies is None and "train" in sentences:
+        counts = {lang: statistics.word_counts(sentences["train"], lang) for lang in data.languages}
+        least = DataConfig().min_count
+        vocabularies = {k: {w for w, n in own.items() if n >= least} for k, own in counts.items()}
+    overlaps = statistics.overlaps(sentences)
+    warnings = [
+        "{} and {} share {images:,} images".format(*pair["splits"], **pair) for pair in overlaps
+    ]
+    warnings += statistics.copied_across_languages(sentences, data.languages)
+    if against is not None:
+        theirs = {s.name: statistics.sentences_of(s) for s in Dataset(against).all_splits()}
+        warnings += statistics.leaks(sentences, theirs, data.languages, str(against))
+    if data.origin.by_position:
+        warnings.append("the features were joined to the images by position, not by id")
+    if data.origin.ground_truth_boxes:
+        warnings.append("the objects are ground truth, so scores that use them are oracle scores")
+    return {
+        "fingerprint": data.fingerprint,
+        "origin": asdict(data.origin),
+        "arrays": data.manifest["arrays"],
+        "splits": {
+            split.name: statistics.describe_split(split, sentences[split.name], vocabularies or {})
+            for split in splits
+        },
+        "overlaps": overlaps,
+        "warnings": warnings,
+    }
+
+
+def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -> dict[str, Any]:
+    # Imported here, so that looking at a data set does not wait for JAX.
+    from mmcap.runs.run import Run
+
+    run = Run(path)
+    history = run.history()
+    vocabularies = dict.fromkeys((*run.config.targets, *run.config.languages), run.vocabulary)
+    if run.source is not None:
+        vocabularies[run.source.config.language] = run.source.vocabulary
+    facts = {
+        "config": flatten(run.config),
+        "inputs": run.widths,
+        "tasks": run.marker.tasks,
+        "extractor": run.extractor,
+        "parameters": run.parameter_count,
+        "words": {lang: len(vocabulary.words) for lang, vocabulary in vocabularies.items()},
+        "epochs": len(history),
+        "best": best_epoch(history) if history else None,
+    }
+    try:
+        dataset = run.dataset(data)
+    except MmcapError as error:
+        if data is not None:
+            raise
+        return {"run": facts, "warnings": [str(error)]}
+    return {"run": facts, **_describe_data(dataset, vocabularies, against)}
+
+
+def inspect(
+    path: PathLike, *, data: PathLike | None = None, against: PathLike | None = None
+) -> dict[str, Any]:
+    """Describe a data set, or a run and its data set, for which `data` may stand in.
+
+    `against` names another data set, whose held-out splits are checked for this one's training
+    images and sentences. What could spoil a score is listed under `warnings`.
+    """
+    if not (Path(path) / MANIFEST).exists() and is_run(found := locate_run(path)):
+        return _describe_run(found, data, against)
+    if not (Path(path) / MANIFEST).exists():
+        raise MmcapError(f"{path} is neither a data set nor a run. `mmcap prepare` makes one.")
+    if data is not None:
+        raise MmcapError(f"{path} is itself a data set. Leave out --data, or use --against.")
+    return _describe_data(Dataset(path), None, against)
