@@ -20,7 +20,7 @@ from helpers import ROOT, invoke
 
 import mmcap
 from mmcap.experiments.study import grid, load_study
-from mmcap.metrics import scoring
+from mmcap.metrics.registry import METRICS
 
 FIRST = ["README.md", "docs/results.md", "docs/decoding.md"]  # which make what the others use
 OTHERS = {*ROOT.glob("docs/*.md"), *ROOT.glob("checkpoints/**/*.md")}
@@ -124,11 +124,7 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, home, monkeypatch):
         headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
         assert anchor in ["", *(re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings)]
     monkeypatch.chdir(home)
-    monkeypatch.setitem(scoring.MEASURES, "meteor", scoring.MEASURES["rouge_l"])
-    monkeypatch.setattr(
-        "mmcap.experiments.tables.reducer",
-        lambda name, lang: scoring.reducer(name.replace("meteor", "rouge_l"), lang),
-    )
+    monkeypatch.setitem(METRICS, "meteor", METRICS["rouge_l"])
     monkeypatch.setattr("mmcap.experiments.ablate.grid", lambda *given: grid(*given)[:1])
     monkeypatch.setattr(
         "mmcap.experiments.ablate.load_study",

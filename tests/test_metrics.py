@@ -15,8 +15,9 @@ from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 import mmcap
 from mmcap import MmcapError
 from mmcap.metrics.java import packaged
-from mmcap.metrics.references import References, ScoringOptions
-from mmcap.metrics.scoring import DEFAULT, MEASURES, reducer, score_captions
+from mmcap.metrics.references import ReferenceSet, ScoringOptions
+from mmcap.metrics.registry import METRICS
+from mmcap.metrics.scoring import DEFAULT, score_captions
 from mmcap.metrics.significance import p_value
 
 CAPTIONS = ["the dog runs in the snow", "a cat sleeps", "", "two men are playing a game of ball"]
@@ -28,8 +29,12 @@ RAW = [
 ]
 
 
+def reducer(name, lang):
+    return lambda totals: METRICS[name].reduce(totals, lang)
+
+
 def scores_of(captions, raw, names=DEFAULT, lang="en", **options):
-    references = References(range(len(raw)), raw, lang, ScoringOptions(**options))
+    references = ReferenceSet(range(len(raw)), raw, lang, ScoringOptions(**options))
     return score_captions(captions, references, names).scores()
 
 
@@ -157,11 +162,12 @@ def test_meteor_from_counts_equals_the_jars_own_score(lang, tmp_path):
         check=True,
     ).stdout
     expected = [100 * float(line.split()[-1]) for line in report.splitlines() if "score:" in line]
-    references = References(
+    references = ReferenceSet(
         range(4), [[text] for text in raw], lang, ScoringOptions(paraphrases=table)
     )
-    found = MEASURES["meteor"](captions, references)
-    assert [*found.per_image, found.score] == pytest.approx(expected, abs=1e-9)
+    sheet = score_captions(captions, references, ["meteor"])
+    found = [row["meteor"] for row in (*sheet.per_image(captions), sheet.scores())]
+    assert found == pytest.approx(expected, abs=1e-9)
 
 
 @needs_java
@@ -237,19 +243,20 @@ def test_spice_against_a_stand_in(tmp_path, monkeypatch, version, jars, lang, ca
     monkeypatch.setenv("MMCAP_CORENLP", str(tmp_path))
     for name in ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar") if jars else ():
         (tmp_path / name).touch()
-    report = score_captions(CAPTIONS, References(range(4), RAW, lang), ["spice", "cider"])
+    report = score_captions(CAPTIONS, ReferenceSet(range(4), RAW, lang), ["spice", "cider"])
     assert report.scores()["cider"] > 0
     if cause:
         assert cause in report.failures["spice"]
     else:
-        assert report.measurements["spice"].per_image == pytest.approx([10, 50, 70, 20])
+        assert [x["spice"] for x in report.per_image(CAPTIONS)] == pytest.approx([10, 50, 70, 20])
 
 
-@pytest.mark.parametrize("name", sorted(MEASURES.keys() - {"meteor", "spice"}))
+@pytest.mark.parametrize("name", sorted(METRICS.keys() - {"meteor", "spice"}))
 def test_stored_statistics_give_the_score_again(name):
-    found = MEASURES[name](CAPTIONS, References(range(4), RAW, "en"))
+    sheet = score_captions(CAPTIONS, ReferenceSet(range(4), RAW, "en"), [name])
+    found = sheet.statistics[name]
     totals = np.broadcast_to(found.rows.sum(axis=0), (2, 3, found.rows.shape[1]))
-    assert reducer(name, "en")(totals) == pytest.approx(np.full((2, 3), found.score))
+    assert reducer(name, "en")(totals) == pytest.approx(np.full((2, 3), sheet.scores()[name]))
 
 
 def bleu_statistics(random, skill):
@@ -283,9 +290,9 @@ def test_the_p_value_approaches_the_exact_one():
 
 def test_captions_that_end_in_mid_phrase_are_counted():
     captions = ["A dog runs.", "A dog sits on a", "", "A man with his ."]
-    english = References(range(4), [["a dog"]] * 4, "en")
+    english = ReferenceSet(range(4), [["a dog"]] * 4, "en")
     assert score_captions(captions, english, ["mid_phrase"]).scores()["mid_phrase"] == 75
-    german = References(range(2), [["ein Hund"]] * 2, "de")
+    german = ReferenceSet(range(2), [["ein Hund"]] * 2, "de")
     assert (
         score_captions(["Er sieht zu.", "Er und"], german, ["mid_phrase"]).scores()["mid_phrase"]
         == 50

@@ -16,16 +16,15 @@ from mmcap.inference.captions import Caption, caption_all, search_for
 from mmcap.inference.forced import perplexity
 from mmcap.inference.request import Request
 from mmcap.ingest.results import write_results
-from mmcap.metrics.references import References
-from mmcap.metrics.scoring import Report, choose, score_captions, warn_of_failures
+from mmcap.metrics.references import ReferenceSet
+from mmcap.metrics.registry import MODEL_METRICS
+from mmcap.metrics.scoring import ScoreSheet, choose, score_captions, warn_of_failures
 from mmcap.runs.ensemble import Runs, open_runs
 from mmcap.runs.run import Run, Trained
 from mmcap.runs.tasks import task_for
 
-MODEL_METRICS = ("perplexity", "distinct", "cut_off", "unknown_words")
 
-
-def _shares(run: Run, captions: Sequence[Caption], references: References) -> dict[str, float]:
+def _shares(run: Run, captions: Sequence[Caption], references: ReferenceSet) -> dict[str, float]:
     """Signs of a model that ignores its input, rambles, or lacks the words, in per cent."""
     words = [word for own in references.tokens for text in own for word in text.split()]
     return {
@@ -38,11 +37,11 @@ def _shares(run: Run, captions: Sequence[Caption], references: References) -> di
 def evaluate_split(
     models: Sequence[Trained],
     split: Split,
-    references: References,
+    references: ReferenceSet,
     request: Request,
     names: Sequence[str],
     out: Path | None = None,
-) -> tuple[list[str], Report]:
+) -> tuple[list[str], ScoreSheet]:
     """Decode and score. The captions go to `out` first, so that no scorer can lose them."""
     run = models[0].run
     warn_of_failures(names, references)
@@ -52,13 +51,13 @@ def evaluate_split(
     if out is not None:
         results = [{"image_id": i, "caption": t} for i, t in zip(split.ids, texts, strict=True)]
         hosts.on_lead(write_results, out, results)
-    report = score_captions(texts, references, names)
-    report.others = _shares(run, captions, references)
+    sheet = score_captions(texts, references, names)
+    sheet.model_scores = _shares(run, captions, references)
     if "perplexity" in names:
         examples = Examples.encode(references.raw, run.vocabulary)
-        report.others["perplexity"] = perplexity(members, examples)
-    report.settings = request.signature(members, split)
-    return texts, report
+        sheet.model_scores["perplexity"] = perplexity(members, examples)
+    sheet.settings = request.signature(members, split)
+    return texts, sheet
 
 
 def evaluate(
@@ -110,14 +109,14 @@ def evaluate(
         {"temperature": temperature, "top_k": top_k, "seed": seed},
     )
     scoring = scoring_options(task.lang, lowercase, idf, paraphrases)
-    texts, report = evaluate_split(
+    texts, sheet = evaluate_split(
         [one.best() for one in runs],
         images,
-        References(images.ids, images.captions(task.lang), task.lang, scoring),
+        ReferenceSet(images.ids, images.captions(task.lang), task.lang, scoring),
         Request(search, task.lang, without, controls),
         names,
         Path(out) if out else None,
     )
     if per_image:
-        hosts.on_lead(write_json, Path(per_image), report.per_image(texts))
-    return report.scores()
+        hosts.on_lead(write_json, Path(per_image), sheet.per_image(texts))
+    return sheet.scores()

@@ -13,13 +13,13 @@ from mmcap.config.keys import Config, flatten
 from mmcap.config.loading import Overrides, locate, parse_overrides
 from mmcap.data.store import Dataset
 from mmcap.decoding.decoder import Search
-from mmcap.evaluation.evaluate import MODEL_METRICS
 from mmcap.experiments.measure import measure
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Cell, Study, grid, load_study
 from mmcap.experiments.tables import summarise, write_tables
 from mmcap.inference.request import Request
-from mmcap.metrics.references import References
+from mmcap.metrics.references import ReferenceSet
+from mmcap.metrics.registry import MODEL_METRICS
 from mmcap.metrics.scoring import choose, warn_of_failures
 from mmcap.runs.run import Run
 from mmcap.training.resuming import check_same
@@ -43,7 +43,7 @@ class _Runner:
         languages = sorted({lang for cell in cells for lang in cell.config.languages})
         self._split = split = data.split(study.split).having(*languages)
         self._references = {
-            lang: References(split.ids, split.captions(lang), lang)
+            lang: ReferenceSet(split.ids, split.captions(lang), lang)
             for lang in {cell.config.language for cell in cells}
         }
         for references in self._references.values():

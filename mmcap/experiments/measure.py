@@ -10,7 +10,7 @@ from mmcap.evaluation.evaluate import evaluate_split
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Scoring
 from mmcap.inference.request import Request
-from mmcap.metrics.references import References
+from mmcap.metrics.references import ReferenceSet
 from mmcap.runs.history import best_epoch
 from mmcap.runs.run import Trained
 from mmcap.runs.tasks import task_for
@@ -19,7 +19,7 @@ from mmcap.runs.tasks import task_for
 def measure(
     trained: Trained,
     split: Split,
-    references: References,
+    references: ReferenceSet,
     request: Request,
     scoring: Scoring,
     out: Path | None = None,
@@ -41,7 +41,7 @@ def measure(
         "best_epoch": best_epoch(history)["epoch"],
         "seconds": round(sum(line["train_seconds"] + line["val_seconds"] for line in history)),
     }
-    rows = {name: measurement.rows for name, measurement in report.measurements.items()}
+    rows = {name: found.rows for name, found in report.statistics.items()}
     config = replace(run.config, data=replace(run.config.data, target=task.lang))
     scores, fingerprint = report.scores(), run.fingerprint
     return Outcome(

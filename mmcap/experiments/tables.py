@@ -12,7 +12,7 @@ from mmcap.base.files import write_text
 from mmcap.base.tables import as_csv, as_latex
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Scoring, Study
-from mmcap.metrics.scoring import reducer
+from mmcap.metrics.registry import METRICS
 from mmcap.metrics.significance import p_value
 
 Row = dict[str, Any]
@@ -28,7 +28,8 @@ def _p(metric: str, first: Sequence[Outcome], second: Sequence[Outcome]) -> floa
     if first is second or unlike or any(metric not in o.statistics for o in both):
         return None
     own, other = (np.stack([o.statistics[metric] for o in runs]) for runs in (first, second))
-    return p_value(own, other, reducer(metric, languages.pop()))
+    lang = languages.pop()
+    return p_value(own, other, lambda totals: METRICS[metric].reduce(totals, lang))
 
 
 def summarise(study: Scoring, metrics: Sequence[str], outcomes: Outcomes) -> list[Row]:

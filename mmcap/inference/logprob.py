@@ -12,10 +12,11 @@ from mmcap.base import hosts
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, check_output, read_aligned, write_json
 from mmcap.data.batches import Examples
+from mmcap.data.given import match_ids
 from mmcap.data.names import ImageId
 from mmcap.inference.columns import columns_for
 from mmcap.inference.forced import token_log_probs
-from mmcap.ingest.results import is_json, match_ids, read_entries
+from mmcap.ingest.results import is_json, read_entries
 from mmcap.runs.run import open_run
 from mmcap.runs.tasks import task_for
 from mmcap.text.tokenizer import tokenize
@@ -56,7 +57,10 @@ def logprob(
         raise MmcapError("there are no captions to score.")
     vocabulary = opened.vocabulary
     examples = Examples.encode([[text] for _, text in entries], vocabulary)
-    examples = replace(examples, images=np.array(match_ids(entries, images.ids, origin, where)))
+    examples = replace(
+        examples,
+        images=np.array(match_ids([image for image, _ in entries], images.ids, origin, where)),
+    )
     columns = columns_for(opened, images, task_for(opened.config, images, lang, without))
     log_probs = token_log_probs(opened.best(), columns, examples)
     results = [

@@ -11,7 +11,7 @@ from mmcap.data.store import Dataset
 from mmcap.ingest.prepare import read_corpus
 from mmcap.ingest.readers.table import is_table
 from mmcap.ingest.records import ReadOptions
-from mmcap.ingest.results import Entry, is_json, read_entries
+from mmcap.ingest.results import is_json, read_entries
 
 ByImage = dict[ImageId, list[str]]
 Splits = dict[str, dict[ImageId, dict[str, list[str]]]]  # captions by split, image and language
@@ -28,12 +28,11 @@ def _splits_of(path: Path, lang: str | None) -> Splits:
     return splits
 
 
-def _guess_split(splits: Splits, results: Path, entries: Sequence[Entry] | None) -> str:
+def _guess_split(splits: Splits, results: object, ids: Sequence[ImageId] | None, lines: int) -> str:
     """The split that holds most of the ids or, for plain text, the only one of that length."""
-    if entries is not None or len(splits) == 1:
-        ids = {str(image) for image, _ in entries or ()}
-        return max(splits, key=lambda name: len(ids.intersection(map(str, splits[name]))))
-    lines = len(read_lines(results))
+    if ids is not None or len(splits) == 1:
+        given = set(map(str, ids or ()))
+        return max(splits, key=lambda name: len(given.intersection(map(str, splits[name]))))
     if len(fitting := [name for name, images in splits.items() if len(images) == lines]) != 1:
         listed = some((f"{name} ({len(images):,})" for name, images in splits.items()), 10)
         raise MmcapError(
@@ -78,17 +77,21 @@ def read_references(
     paths: Sequence[Path],
     lang: str | None,
     split: str | None,
-    results: Path,
-    entries: Sequence[Entry] | None,
+    results: object,
+    ids: Sequence[ImageId] | None,
+    count: int,
 ) -> tuple[ByImage, str, str]:
-    """The references, their language, and a phrase for where they are."""
+    """The references, their language, and a phrase for where they are.
+
+    The `ids` of the `results`, or else their `count`, pick the split if none is named.
+    """
     if not any(path.is_dir() or is_table(path) for path in paths):
         return _from_files(paths), lang or "en", some(paths)
     if len(paths) > 1:
         raise MmcapError("a data set or a table must be the only --references. Leave out the rest.")
     splits = _splits_of(paths[0], lang)
     if split is None or _UNSPLIT in splits:
-        split = _guess_split(splits, results, entries)
+        split = _guess_split(splits, results, ids, count)
     elif (split := split_name(split)) not in splits:
         raise unknown(f"split of {paths[0]}", split, splits)
     where = f"the {split} split of {paths[0]}" if split else str(paths[0])

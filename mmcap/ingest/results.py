@@ -1,12 +1,11 @@
 """Files of captions by image: COCO results JSON, COCO captions JSON, and line-aligned text."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mmcap.base import limits
-from mmcap.base.errors import MmcapError, some
+from mmcap.base.errors import MmcapError
 from mmcap.base.files import read_json, suffix_of, write_json, write_text
 from mmcap.data.names import ImageId
 
@@ -49,22 +48,3 @@ def read_entries(path: Path) -> list[Entry]:
     place = {str(image.get("id")): row for row, image in enumerate(listed)}
     pairs = [(entry["image_id"], entry["caption"]) for entry in entries]
     return sorted(pairs, key=lambda pair: place.get(str(pair[0]), len(place)))
-
-
-def match_ids(
-    entries: Sequence[Entry], known: Sequence[ImageId], path: Path | str, where: str
-) -> list[int]:
-    """The place among the known images of each entry's image. 42 and "42" are the same image."""
-    place = {str(image): row for row, image in enumerate(known)}
-    if strangers := [image for image, _ in entries if str(image) not in place]:
-        raise MmcapError(
-            f"{path} has {len(strangers):,} ids that are not in {where}: {some(strangers)}. "
-            f"The ids there look like {known[0]!r}. Check the split, or remove those captions."
-        )
-    return [place[str(image)] for image, _ in entries]
-
-
-def refuse_repeats(entries: Sequence[Entry], path: Path) -> None:
-    counts = Counter(str(image) for image, _ in entries)
-    if repeated := [image for image, count in counts.items() if count > 1]:
-        raise MmcapError(f"{path} has several captions for {some(repeated)}. Keep one an image.")

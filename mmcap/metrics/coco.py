@@ -8,12 +8,12 @@ from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
 from pycocoevalcap.rouge.rouge import Rouge
 
 from mmcap.metrics.cider import Cider
-from mmcap.metrics.references import References, ptb
-from mmcap.metrics.statistics import Measurement, MetricError, Scores, Totals, averaged
+from mmcap.metrics.references import ReferenceSet, ptb
+from mmcap.metrics.registry import Metric, MetricError, Scores, Statistics, Totals, mean, per_image
 from mmcap.text.tokenizer import tokenize
 
 
-def bleu_from(order: int, totals: Totals) -> Scores:
+def bleu_from(order: int, totals: Totals, lang: str) -> Scores:
     """Totals are the caption and reference lengths, then n-gram matches, then n-gram counts."""
     tiny, small = 1e-15, 1e-9  # the reference scorer's guards against 0 / 0
     precisions = (totals[..., 2 : 2 + order] + tiny) / (totals[..., 6 : 6 + order] + small)
@@ -21,24 +21,24 @@ def bleu_from(order: int, totals: Totals) -> Scores:
     return 100 * np.exp(brevity + np.log(precisions).mean(axis=-1))
 
 
-def bleu(order: int, captions: Sequence[str], references: References) -> Measurement:
+def bleu(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     rows = []
     for caption, own in zip(captions, references.tokens, strict=True):
         counts = cook_test(ptb(caption), cook_refs(own), eff="closest")
         rows.append([counts["testlen"], counts["reflen"], *counts["correct"], *counts["guess"]])
-    return Measurement(np.array(rows, float), partial(bleu_from, order))
+    return Statistics(np.array(rows, float))
 
 
-def rouge_l(captions: Sequence[str], references: References) -> Measurement:
+def rouge_l(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     pairs = zip(captions, references.tokens, strict=True)
-    return averaged([Rouge().calc_score([ptb(caption)], own) for caption, own in pairs])
+    return per_image([Rouge().calc_score([ptb(caption)], own) for caption, own in pairs])
 
 
 def _words(by_image: Sequence[Sequence[str]]) -> list[list[list[str]]]:
     return [[text.split() for text in texts] for texts in by_image]
 
 
-def cider(captions: Sequence[str], references: References) -> Measurement:
+def cider(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     idf = references.options.idf
     documents = references.tokens if idf is None else [list(map(ptb, texts)) for texts in idf]
     if len(documents) < 2:
@@ -46,6 +46,14 @@ def cider(captions: Sequence[str], references: References) -> Measurement:
             "CIDEr is undefined for one image, since it weighs n-grams by their rarity among the "
             "images. Pass --idf DATA to take those weights from a data set's training split."
         )
-    judge = Cider(_words(references.tokens), None if idf is None else _words(documents))
-    scores = judge(list(map(tokenize, captions)), np.arange(len(captions))).tolist()
-    return averaged(scores, "" if idf is None else f"idf:{len(documents)}-training-images")
+    scorer = Cider(_words(references.tokens), None if idf is None else _words(documents))
+    scores = scorer(list(map(tokenize, captions)), np.arange(len(captions))).tolist()
+    return per_image(scores, "" if idf is None else f"idf:{len(documents)}-training-images")
+
+
+BLEU = [
+    Metric(name=f"bleu{n}", statistics=bleu, reduce=partial(bleu_from, n), higher_is_better=True)
+    for n in range(1, 5)
+]
+ROUGE_L = Metric(name="rouge_l", statistics=rouge_l, reduce=mean, higher_is_better=True)
+CIDER = Metric(name="cider", statistics=cider, reduce=mean, higher_is_better=True)

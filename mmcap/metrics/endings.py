@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from mmcap.base.errors import some
-from mmcap.metrics.references import References
-from mmcap.metrics.statistics import Measurement, MetricError, averaged
+from mmcap.metrics.references import ReferenceSet
+from mmcap.metrics.registry import Metric, MetricError, Statistics, mean, per_image
 from mmcap.text.tokenizer import tokenize
 
 # Words that want another after them. German particles such as "an" and "auf" do end sentences.
@@ -16,9 +16,12 @@ _OPEN = {
 }
 
 
-def mid_phrase(captions: Sequence[str], references: References) -> Measurement:
+def mid_phrase(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     """The share of captions that are empty or end in such a word."""
     if references.lang not in _OPEN:
         raise MetricError(f"it has word lists for {some(_OPEN)} only.")
     endings = {"", *_OPEN[references.lang].split()}
-    return averaged([float(["", *tokenize(text)][-1] in endings) for text in captions])
+    return per_image([float(["", *tokenize(text)][-1] in endings) for text in captions])
+
+
+MID_PHRASE = Metric(name="mid_phrase", statistics=mid_phrase, reduce=mean, higher_is_better=False)

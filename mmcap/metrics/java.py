@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from mmcap.metrics.statistics import MetricError
+from mmcap.metrics.registry import MetricError
 
 # METEOR cannot parse its own decimal points in a German locale.
 _PORTABLE = ["-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8"]

@@ -6,13 +6,12 @@ Denkowski and Lavie (2014), so that a significance test can score any mix of ima
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from mmcap.metrics.java import find_java, packaged, run_java
-from mmcap.metrics.references import References, ptb
-from mmcap.metrics.statistics import Measurement, MetricError, Scores, Totals
+from mmcap.metrics.references import ReferenceSet, ptb
+from mmcap.metrics.registry import Metric, MetricError, Scores, Statistics, Totals
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def _language(lang: str) -> str:
     return code if code in _LANGUAGES else "other"
 
 
-def meteor_from(lang: str, totals: Totals) -> Scores:
+def meteor_from(totals: Totals, lang: str) -> Scores:
     """(1 - gamma (chunks / matches) ** beta) P R / (alpha P + (1 - alpha) R)."""
     language = _LANGUAGES[_language(lang)]
     weights = np.pad(list(language.weights.values()), (0, 4 - len(language.weights)))
@@ -68,14 +67,14 @@ def meteor_from(lang: str, totals: Totals) -> Scores:
         return 100 * np.nan_to_num(mean * (1 - language.gamma * fragmentation**language.beta))
 
 
-def check(references: References) -> str:
+def check(references: ReferenceSet) -> str:
     table = references.options.paraphrases
     if table and not table.is_file():
         raise MetricError(f"the paraphrase table {table} does not exist.")
     return find_java("METEOR")
 
 
-def meteor(captions: Sequence[str], references: References) -> Measurement:
+def meteor(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     java, lang = check(references), _language(references.lang)
     table = references.options.paraphrases or packaged(f"meteor/data/paraphrase-{lang}.gz")
     modules = [m for m in _LANGUAGES[lang].weights if m != "paraphrase" or table.is_file()]
@@ -106,4 +105,9 @@ def meteor(captions: Sequence[str], references: References) -> Measurement:
     whole = (rows[:, _MATCHED] == rows[:, _LENGTHS]).all(axis=1) & (rows[:, _CHUNKS] == 1)
     rows[whole, _CHUNKS] = 0
     label = "+".join(modules) + ("" if "paraphrase" in modules else ",no-paraphrases")
-    return Measurement(rows, partial(meteor_from, lang), f"meteor:1.5,{lang},{label}")
+    return Statistics(rows, f"meteor:1.5,{lang},{label}")
+
+
+METEOR = Metric(
+    name="meteor", statistics=meteor, reduce=meteor_from, higher_is_better=True, check=check
+)

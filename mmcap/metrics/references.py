@@ -21,8 +21,15 @@ class ScoringOptions:
 
 
 @dataclass(frozen=True)
-class References:
-    """Each image's raw references. Their number may differ from image to image."""
+class ReferenceSet:
+    """The references that a metric reads. Their number may differ from image to image.
+
+    Attributes:
+        ids: The images' ids.
+        raw: Each image's references, as they were written.
+        tokens: The same as lower-cased tokens without punctuation, joined by spaces.
+        lang: The language code.
+    """
 
     ids: Sequence[object]
     raw: Sequence[Sequence[str]]

@@ -1,40 +1,30 @@
-"""All the text metrics by name, and scoring so that one's failure spares the others."""
+"""Scoring captions by several metrics, so that the failure of one spares the others."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from pathlib import Path
 from typing import Any
 
-from mmcap.base.console import warn
-from mmcap.base.errors import unknown
+import numpy as np
+
+from mmcap.base.arguments import checked
+from mmcap.base.console import note, warn
+from mmcap.base.errors import MmcapError, unknown
+from mmcap.base.files import PathLike
 from mmcap.base.version import __version__
-from mmcap.metrics import coco, endings, meteor, spice, translation
-from mmcap.metrics.references import References
-from mmcap.metrics.statistics import Measurement, MetricError, Scores, Totals, mean
+from mmcap.data.given import (
+    GivenReferences,
+    match_ids,
+    parse_captions,
+    parse_references,
+    refuse_repeats,
+)
+from mmcap.data.names import ImageId, language_code
+from mmcap.data.references import References
+from mmcap.metrics.references import ReferenceSet, ScoringOptions
+from mmcap.metrics.registry import ALWAYS, METRICS, MetricError, Statistics
 
-MEASURES: dict[str, Callable[[Sequence[str], References], Measurement]] = {
-    **{f"bleu{order}": partial(coco.bleu, order) for order in range(1, 5)},
-    "meteor": meteor.meteor,
-    "rouge_l": coco.rouge_l,
-    "cider": coco.cider,
-    "spice": spice.spice,
-    "chrf": partial(translation.on_raw_text, "chrf"),
-    "sacrebleu": partial(translation.on_raw_text, "sacrebleu"),
-    "moses_bleu": translation.moses_bleu,
-    "mid_phrase": endings.mid_phrase,
-}
 DEFAULT = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "cider")
-ALWAYS = ("images", "signature")
-_CHECKS = {"meteor": meteor.check, "spice": spice.check}
-
-
-def reducer(name: str, lang: str) -> Callable[[Totals], Scores]:
-    """How a metric's stored statistics become its score."""
-    if name.startswith("bleu"):
-        return partial(coco.bleu_from, int(name[-1]))
-    if name in translation.SCORERS:
-        return partial(translation.reduce_by, name)
-    return partial(meteor.meteor_from, lang) if name == "meteor" else mean
 
 
 def choose(names: Iterable[str] | None, extra: Sequence[str] = ()) -> list[str]:
@@ -44,36 +34,43 @@ def choose(names: Iterable[str] | None, extra: Sequence[str] = ()) -> list[str]:
     given = names.split(",") if isinstance(names, str) else names
     chosen = list(dict.fromkeys(name.strip().lower() for name in given if name.strip()))
     for name in chosen:
-        if name not in (valid := [*MEASURES, *extra, *ALWAYS]):
+        if name not in (valid := [*METRICS, *extra, *ALWAYS]):
             raise unknown("metric", name, valid)
     return [name for name in chosen if name not in ALWAYS]
 
 
-def warn_of_failures(names: Iterable[str], references: References) -> None:
+def warn_of_failures(names: Iterable[str], references: ReferenceSet) -> None:
     """Say at once what is missing, rather than after all the decoding."""
-    for name in _CHECKS.keys() & names:
-        try:
-            _CHECKS[name](references)
-        except MetricError as error:
-            warn(f"{name} will fail: {error}")
+    for name in names:
+        if name in METRICS and (check := METRICS[name].check):
+            try:
+                check(references)
+            except MetricError as error:
+                warn(f"{name} will fail: {error}")
 
 
 @dataclass
-class Report:
-    """The outcome of scoring: a measurement or a failure for each text metric."""
+class ScoreSheet:
+    """The outcome of scoring: for each text metric, its statistics or the cause of its failure."""
 
-    references: References
+    references: ReferenceSet
     names: Sequence[str]
-    measurements: dict[str, Measurement] = field(default_factory=dict)
+    statistics: dict[str, Statistics] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
-    others: dict[str, float] = field(default_factory=dict)  # scores that need the model
+    model_scores: dict[str, float] = field(default_factory=dict)
     settings: str = ""  # how the captions were made
+
+    def text_scores(self) -> dict[str, float]:
+        return {
+            name: float(METRICS[name].reduce(found.rows.sum(axis=0), self.references.lang))
+            for name, found in self.statistics.items()
+        }
 
     def scores(self) -> dict[str, Any]:
         """One flat object. A failed metric is None, with its cause under `<name>_error`."""
-        values = self.others | {name: m.score for name, m in self.measurements.items()}
+        values = self.model_scores | self.text_scores()
         parts = [f"mmcap:{__version__}", self.references.signature, "tok:ptb", "scale:100"]
-        parts += [self.settings, *(m.signature for m in self.measurements.values())]
+        parts += [self.settings, *(found.signature for found in self.statistics.values())]
         return {
             **{name: values.get(name) for name in self.names},
             **{f"{name}_error": cause for name, cause in self.failures.items()},
@@ -82,23 +79,119 @@ class Report:
         }
 
     def per_image(self, captions: Sequence[str]) -> list[dict[str, Any]]:
-        columns = {name: m.per_image for name, m in self.measurements.items()}
+        columns = {
+            name: METRICS[name].reduce(found.rows, self.references.lang).tolist()
+            for name, found in self.statistics.items()
+        }
         return [
             {"image_id": image, "caption": caption} | {name: x[row] for name, x in columns.items()}
             for row, (image, caption) in enumerate(zip(self.references.ids, captions, strict=True))
         ]
 
 
-def score_captions(captions: Sequence[str], references: References, names: Sequence[str]) -> Report:
+def _statistics(name: str, captions: Sequence[str], references: ReferenceSet) -> Statistics:
+    found = METRICS[name].statistics(captions, references)
+    if not isinstance(found, Statistics) or np.shape(found.rows)[:-1] != (len(captions),):
+        raise TypeError(f"the metric {name} must return Statistics with a row for each image.")
+    return found._replace(rows=np.asarray(found.rows, float))
+
+
+def score_captions(
+    captions: Sequence[str], references: ReferenceSet, names: Sequence[str]
+) -> ScoreSheet:
     """Score one caption for each image of `references`, by those of `names` that read text."""
-    report = Report(references, names)
+    sheet = ScoreSheet(references, names)
     cased = any(text != text.lower() for texts in references.raw for text in texts)
     on_raw_text = {"sacrebleu", "chrf"}.intersection(names) and not references.options.lowercase
     if on_raw_text and cased and all(text == text.lower() for text in captions):
         warn("sacreBLEU and chrF mind case, and only the references have any. Try --lowercase.")
-    for name in filter(MEASURES.__contains__, names):
+    for name in filter(METRICS.__contains__, names):
         try:
-            report.measurements[name] = MEASURES[name](captions, references)
+            sheet.statistics[name] = _statistics(name, captions, references)
         except MetricError as error:
-            report.failures[name] = str(error)
-    return report
+            sheet.failures[name] = str(error)
+    return sheet
+
+
+def pair_up(
+    ids: Sequence[ImageId] | None,
+    captions: Sequence[str],
+    known: Sequence[ImageId] | None,
+    references: Sequence[list[str]],
+    origin: object = "the list of captions",
+    where: str = "the references",
+) -> tuple[list[ImageId], list[list[str]]]:
+    """The id and the references of each caption: by id if the captions have ids, else in order."""
+    if not captions:
+        raise MmcapError("there are no captions to score.")
+    if ids is None:
+        if len(captions) != len(references):
+            raise MmcapError(
+                f"there are {len(captions):,} captions for the {len(references):,} images in "
+                f"{where}. Pass one caption for each image, in the same order."
+            )
+        return list(known or range(1, len(captions) + 1)), list(references)
+    if known is None:
+        raise MmcapError(
+            "the captions have image ids and the references have none. Pass the references as a "
+            "dict by id, or the captions as a plain list."
+        )
+    refuse_repeats(ids, origin)
+    rows = match_ids(ids, known, origin, where)
+    if len(rows) < len(known):
+        note(f"scoring {len(rows):,} of the {len(known):,} images in {where}")
+    return [known[row] for row in rows], [references[row] for row in rows]
+
+
+def language_of(references: object, lang: str | None) -> str:
+    """The language that was asked for, else that of a data set's references, else English."""
+    if not isinstance(references, References):
+        return language_code(lang) if lang else "en"
+    if lang and language_code(lang) != references.lang:
+        raise MmcapError(f"these references are in {references.lang!r}, not {lang!r}.")
+    return references.lang
+
+
+@checked
+def score(
+    captions: Iterable[Any] | Mapping[Any, Any],
+    references: Iterable[Any] | Mapping[Any, Any],
+    *,
+    lang: str | None = None,
+    metrics: Iterable[str] | None = None,
+    lowercase: bool = False,
+    idf: GivenReferences | None = None,
+    paraphrases: PathLike | None = None,
+) -> dict[str, Any]:
+    """Score one caption for each image against its references.
+
+    Args:
+        captions: A list of strings, a dict from image id to string, or what `mmcap.generate`
+            returns. Captions with ids are matched by id, and may cover a subset of the images.
+        references: For each image a list of strings, or one string. They come as a list in the
+            order of the captions, as a dict by image id, or from `Dataset.references`.
+        lang: The language code. The default is that of `Dataset.references`, or else "en".
+        metrics: Names, as a list or with commas. The default is BLEU-1 to 4, ROUGE-L and CIDEr.
+        lowercase: Whether sacreBLEU and chrF ignore case. The other metrics always do.
+        idf: Other references, from which CIDEr takes its n-gram weights.
+        paraphrases: A paraphrase table for METEOR.
+
+    Returns:
+        Each metric's score times 100, the number of `images` and a `signature` of the settings.
+        A metric that fails is None, with its cause under `<name>_error`.
+
+    >>> references = [["A dog runs.", "A dog is running."], ["A cat sleeps."]]
+    >>> scores = score(["a dog runs", "a cat sits"], references)
+    >>> round(scores["bleu1"], 1), scores["images"]
+    (83.3, 2)
+    """
+    names = choose(metrics)
+    ids, texts = parse_captions(captions)
+    ids, paired = pair_up(ids, texts, *parse_references(references))
+    options = ScoringOptions(
+        lowercase,
+        None if idf is None else parse_references(idf)[1],
+        Path(paraphrases) if paraphrases else None,
+    )
+    reference_set = ReferenceSet(ids, paired, language_of(references, lang), options)
+    return score_captions(texts, reference_set, names).scores()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
-from mmcap.metrics.statistics import Scores, Totals
+from mmcap.metrics.registry import Scores, Totals
 
 Runs = Float[np.ndarray, "seeds images statistics"]
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mmcap.metrics.java import find_java, packaged, run_java
-from mmcap.metrics.references import References, ptb
-from mmcap.metrics.statistics import Measurement, MetricError, averaged
+from mmcap.metrics.references import ReferenceSet, ptb
+from mmcap.metrics.registry import Metric, MetricError, Statistics, mean, per_image
 
 _CORENLP = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
 
 
-def check(references: References) -> tuple[str, list[Path]]:
+def check(references: ReferenceSet) -> tuple[str, list[Path]]:
     """Find a Java that SPICE runs on, and its class path."""
     if not references.lang.lower().startswith("en"):
         raise MetricError(f"SPICE scores English only, and these captions are {references.lang!r}.")
@@ -33,7 +33,7 @@ def check(references: References) -> tuple[str, list[Path]]:
     return java, [packaged("spice/spice-1.0.jar"), *(folder / name for name in _CORENLP)]
 
 
-def spice(captions: Sequence[str], references: References) -> Measurement:
+def spice(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     java, jars = check(references)
     images = [
         {"image_id": number, "test": ptb(caption), "refs": own}
@@ -49,6 +49,9 @@ def spice(captions: Sequence[str], references: References) -> Measurement:
             scores = {
                 int(image["image_id"]): float(image["scores"]["All"]["f"]) for image in results
             }
-            return averaged([scores[number] for number in range(len(images))], "spice:1.0")
+            return per_image([scores[number] for number in range(len(images))], "spice:1.0")
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise MetricError(f"SPICE did not score every image: {error!r}") from error
+
+
+SPICE = Metric(name="spice", statistics=spice, reduce=mean, higher_is_better=True, check=check)

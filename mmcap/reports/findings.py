@@ -16,7 +16,7 @@ from mmcap.inference.captions import caption_all, search_for
 from mmcap.inference.forced import last_states
 from mmcap.inference.generate import described
 from mmcap.inference.request import Request
-from mmcap.metrics.references import References, ptb
+from mmcap.metrics.references import ReferenceSet, ptb
 from mmcap.runs.history import History
 from mmcap.runs.run import Run
 from mmcap.runs.tasks import task_for
@@ -39,7 +39,7 @@ class Examiner:
     """Examines every system of one language on the same images."""
 
     split: Split
-    references: References
+    references: ReferenceSet
     scoring: Scoring
     beam: int | None
     training: frozenset[str] | None  # the tokenised training captions

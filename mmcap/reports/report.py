@@ -14,9 +14,9 @@ from mmcap.base.files import PathLike, as_paths, check_output, is_vacant, staged
 from mmcap.base.tables import as_csv, as_latex
 from mmcap.base.version import __version__
 from mmcap.data.names import language_code
-from mmcap.evaluation.evaluate import MODEL_METRICS
 from mmcap.experiments.study import Scoring
-from mmcap.metrics.scoring import MEASURES, choose
+from mmcap.metrics.registry import METRICS, MODEL_METRICS
+from mmcap.metrics.scoring import choose
 from mmcap.reports.figures import STYLE, rendered
 from mmcap.reports.photos import data_url, locate_photos, thumbnail
 from mmcap.reports.section import SHARES, Options, Section
@@ -96,8 +96,8 @@ def report(
     check_output(Path(out), overwrite)
     if assets and not (is_vacant(Path(assets)) or (overwrite and Path(assets).is_dir())):
         raise MmcapError(f"{assets} exists. Choose another --assets, or pass --overwrite.")
-    if sentence_metric not in MEASURES:
-        raise unknown("--sentence-metric", sentence_metric, MEASURES)
+    if sentence_metric not in METRICS:
+        raise unknown("--sentence-metric", sentence_metric, METRICS)
     names = [*choose(metrics or _METRICS, MODEL_METRICS), sentence_metric, "cider"]
     names = [name for name in dict.fromkeys(names) if name not in SHARES]
     scoring = Scoring(split=split, metrics=names, controls=["image", "source"])

@@ -12,8 +12,8 @@ from mmcap.base.errors import MmcapError
 from mmcap.data.store import Dataset, Split
 from mmcap.experiments.study import Scoring
 from mmcap.experiments.tables import Table, summarise, tables_of
-from mmcap.metrics.references import References, ptb
-from mmcap.metrics.scoring import reducer
+from mmcap.metrics.references import ReferenceSet, ptb
+from mmcap.metrics.registry import METRICS
 from mmcap.reports import figures
 from mmcap.reports.findings import Examiner, Finding
 from mmcap.reports.systems import Systems
@@ -60,7 +60,7 @@ class Section:
                 ptb(x) for own in data.split("train").texts for x in own.get(lang, ())
             )
         self.random = np.random.default_rng(options.seed).permutation(len(split))[:_RANDOM].tolist()
-        scoring, references = options.scoring, References(split.ids, self.references, lang)
+        scoring, references = options.scoring, ReferenceSet(split.ids, self.references, lang)
         measured = replace(scoring, metrics=[*scoring.metrics, "distinct", "cut_off"])
         examine = Examiner(
             split, references, measured, options.beam, training, self.random[:_ATTENDED]
@@ -80,7 +80,7 @@ class Section:
         if self.metric not in outcome.statistics:
             cause = outcome.scores[f"{self.metric}_error"]
             raise MmcapError(f"choose another --sentence-metric than {self.metric}: {cause}")
-        return reducer(self.metric, self.lang)(outcome.statistics[self.metric])
+        return METRICS[self.metric].reduce(outcome.statistics[self.metric], self.lang)
 
     def _tables(self, scoring: Scoring, shares: Sequence[str]) -> dict[str, Table]:
         outcomes = {(self.lang, name): found.outcomes for name, found in self.findings.items()}

@@ -3,11 +3,26 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, takewhile
+from typing import NamedTuple
 
 from mmcap.text.tokenizer import tokenize
 
 SPECIALS = ("<pad>", "<bos>", "<eos>", "<unk>")
 PAD, BOS, EOS, UNK = range(len(SPECIALS))
+
+
+class SpecialTokens(NamedTuple):
+    """The ids of padding, of a sentence's beginning and end, and of an unknown word."""
+
+    pad: int = PAD
+    bos: int = BOS
+    eos: int = EOS
+    unk: int = UNK
+
+    @property
+    def never_written(self) -> tuple[int, ...]:
+        """The ids that a search must not choose. One that also ends the sentence is allowed."""
+        return tuple(token for token in (self.pad, self.bos, self.unk) if token != self.eos)
 
 
 def before_end(ids: Iterable[int]) -> list[int]:
@@ -16,6 +31,8 @@ def before_end(ids: Iterable[int]) -> list[int]:
 
 class Vocabulary:
     """The special tokens, then the words. A word outside it becomes UNK, or is dropped."""
+
+    special = SpecialTokens()
 
     def __init__(self, words: Sequence[str], drop_unknown: bool) -> None:
         self.words = tuple(words)

@@ -11,7 +11,7 @@ from mmcap.decoding.decoder import Search
 from mmcap.inference.captions import Member, caption_all
 from mmcap.inference.columns import columns_for
 from mmcap.inference.forced import perplexity
-from mmcap.metrics.references import References, ScoringOptions
+from mmcap.metrics.references import ReferenceSet, ScoringOptions
 from mmcap.metrics.scoring import score_captions
 from mmcap.runs.run import Run, Trained
 from mmcap.runs.tasks import Task
@@ -23,7 +23,7 @@ class Validation:
         self._columns = columns_for(run, split, task, cached=True)
         self._examples = Examples.encode(captions, run.vocabulary)
         options = ScoringOptions(lowercase=config.data.lowercase or not config.data.subwords)
-        self._references = References(split.ids, captions, task.lang, options)
+        self._references = ReferenceSet(split.ids, captions, task.lang, options)
         self._search = Search(replace(config.decode, beam=config.train.validation_beam))
         self._select = select = config.train.select
         if select != "bleu4":  # a metric that cannot work should say so before the first epoch
@@ -35,7 +35,7 @@ class Validation:
             raise MmcapError(
                 f"the validation split has no {self._select}, so set another train.select. {cause}"
             )
-        return {f"val_{name}": found.score for name, found in report.measurements.items()}
+        return {f"val_{name}": score for name, score in report.text_scores().items()}
 
     def measure(self, trained: Trained) -> dict[str, float]:
         start, members = time.perf_counter(), [Member(trained, self._columns)]

@@ -1,0 +1,86 @@
+"""Captions and references as Python values: checking them, and pairing them by image."""
+
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mmcap.base import limits
+from mmcap.base.errors import MmcapError, some
+from mmcap.data.names import ImageId
+from mmcap.data.references import References
+
+Captions = Iterable[str] | Mapping[Any, str] | Iterable[Mapping[str, Any]]
+GivenReferences = Iterable[str | Iterable[str]] | Mapping[Any, str | Iterable[str]]
+
+
+def _text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {reprlib.repr(value)}.")
+    limits.check_caption(value, what)
+    return value
+
+
+def _one_caption(image: object, value: Any) -> str:
+    """pycocoevalcap's users keep each caption in a list of its own."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    return _text(value, f"the caption of image {image}")
+
+
+def parse_captions(captions: Captions) -> tuple[list[ImageId] | None, list[str]]:
+    """The images' ids, or None if the captions are a plain list, and the captions."""
+    if isinstance(captions, str):
+        raise TypeError("the captions must be a list or a dict, not one string.")
+    if isinstance(captions, Mapping):
+        return list(captions), [_one_caption(image, text) for image, text in captions.items()]
+    items: list[Any] = list(captions)
+    if not any(isinstance(item, Mapping) for item in items):
+        return None, [_text(text, f"caption {number}") for number, text in enumerate(items, 1)]
+    for item in items:
+        if not isinstance(item, Mapping) or not {"image_id", "caption"} <= item.keys():
+            raise MmcapError(f"{reprlib.repr(item)} lacks an image_id or a caption.")
+    ids = [item["image_id"] for item in items]
+    return ids, [_one_caption(item["image_id"], item["caption"]) for item in items]
+
+
+def parse_references(references: GivenReferences) -> tuple[list[ImageId] | None, list[list[str]]]:
+    """The images' ids, or None if the references are a plain list, and each image's references."""
+    if isinstance(references, str):
+        raise TypeError("the references must be a list or a dict, not one string.")
+    ids: list[ImageId] | None = None
+    if isinstance(references, Mapping):
+        ids, references = list(references), list(references.values())
+    elif isinstance(references, References):
+        ids = references.ids
+    by_image = []
+    for own in references:
+        if isinstance(own, str | Mapping) or not isinstance(own, Iterable):
+            own = [own]
+        by_image.append([_text(text, "a reference") for text in own])
+    if not by_image:
+        raise MmcapError("there are no references. Pass at least one for each image.")
+    if ids is not None and len(ids) != len(by_image):
+        raise MmcapError(
+            "images were added to or removed from the references. Pass them as a dict."
+        )
+    return ids, by_image
+
+
+def match_ids(
+    ids: Sequence[ImageId], known: Sequence[ImageId], origin: object, where: str
+) -> list[int]:
+    """The place of each id among the known ones. 42 and "42" are the same image."""
+    place = {str(image): row for row, image in enumerate(known)}
+    if strangers := [image for image in ids if str(image) not in place]:
+        raise MmcapError(
+            f"{origin} has {len(strangers):,} ids that are not in {where}: {some(strangers)}. "
+            f"The ids there look like {known[0]!r}. Check the split, or remove those captions."
+        )
+    return [place[str(image)] for image in ids]
+
+
+def refuse_repeats(ids: Sequence[ImageId], origin: object) -> None:
+    counts = Counter(map(str, ids))
+    if repeated := [image for image, count in counts.items() if count > 1]:
+        raise MmcapError(f"{origin} has several captions for {some(repeated)}. Keep one an image.")
