@@ -1,6 +1,7 @@
 """Multilingual and attentive image description in JAX.
 
-The names in `__all__` are the public API. Every submodule is private.
+The public API is the names in `__all__`, here and in `mmcap.data`, `mmcap.models`, `mmcap.decoding`
+and `mmcap.metrics`. All other modules are private.
 """
 
 from importlib import import_module
@@ -10,6 +11,8 @@ from mmcap.base.errors import MmcapError
 from mmcap.base.version import __version__
 
 if TYPE_CHECKING:
+    from mmcap import data, decoding, metrics, models
+    from mmcap.base.process import configure
     from mmcap.evaluation.evaluate import evaluate
     from mmcap.evaluation.score import score
     from mmcap.experiments.ablate import ablate
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
     from mmcap.inference.caption import caption
     from mmcap.inference.export import export
     from mmcap.inference.generate import generate
-    from mmcap.inference.load import load
+    from mmcap.inference.load import Model, load
     from mmcap.inference.logprob import logprob
     from mmcap.inference.translate import translate
     from mmcap.ingest.prepare import prepare
@@ -29,9 +32,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MmcapError",
+    "Model",
     "__version__",
     "ablate",
     "caption",
+    "configure",
+    "data",
+    "decoding",
     "demo",
     "evaluate",
     "export",
@@ -40,6 +47,8 @@ __all__ = [
     "inspect",
     "load",
     "logprob",
+    "metrics",
+    "models",
     "prepare",
     "report",
     "score",
@@ -48,32 +57,37 @@ __all__ = [
     "translate",
 ]
 
-# Imported on first use, since JAX takes seconds to load.
+# These are imported on first use, since JAX takes seconds to load.
+_PACKAGES = ("data", "decoding", "metrics", "models")
 _HOMES = {
-    "ablate": "experiments",
-    "demo": "experiments",
-    "evaluate": "evaluation",
-    "export": "inference",
-    "generate": "inference",
-    "inspect": "runs",
-    "logprob": "inference",
-    "prepare": "ingest",
-    "score": "evaluation",
-    "to_tfds": "ingest",
-    "caption": "inference",
-    "extract": "vision",
-    "load": "inference",
-    "report": "reports",
-    "train": "training",
-    "translate": "inference",
+    "Model": "inference.load",
+    "ablate": "experiments.ablate",
+    "caption": "inference.caption",
+    "configure": "base.process",
+    "demo": "experiments.demo",
+    "evaluate": "evaluation.evaluate",
+    "export": "inference.export",
+    "extract": "vision.extract",
+    "generate": "inference.generate",
+    "inspect": "runs.inspect",
+    "load": "inference.load",
+    "logprob": "inference.logprob",
+    "prepare": "ingest.prepare",
+    "report": "reports.report",
+    "score": "evaluation.score",
+    "to_tfds": "ingest.to_tfds",
+    "train": "training.train",
+    "translate": "inference.translate",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return import_module(f"mmcap.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'mmcap' has no attribute {name!r}")
-        return getattr(import_module(f"mmcap.{_HOMES[name]}.{name}"), name)
+        return getattr(import_module(f"mmcap.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

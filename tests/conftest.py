@@ -27,6 +27,8 @@ from hypothesis import settings
 import mmcap
 from mmcap.experiments.scenes import write_scenes
 
+mmcap.configure()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(100_000)  # at the default, collecting JAX's traces takes a twentieth of the time

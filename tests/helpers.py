@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from typer.testing import CliRunner
 
 from mmcap.cli import app
 from mmcap.config.loading import load_config
-from mmcap.models import build_model, declared_inputs
+from mmcap.inference.inputs import inputs_for
+from mmcap.models.registry import build_model, initial_params
 from mmcap.runs.run import Run
+from mmcap.runs.tasks import resolve_task
 
 ROOT = Path(__file__).parents[1]
 SIZES = {"train": 600, "val": 20, "test": 21}
@@ -66,6 +69,11 @@ def last_state(folder):
     return checkpoints.params(checkpoints.history()[-1]["step"])
 
 
+def own_inputs(run, split):
+    """A split's inputs for the run's usual task."""
+    return inputs_for(run, split, resolve_task(run.config, split))
+
+
 def contents(folder):
     return {
         path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
@@ -77,14 +85,15 @@ def random_model(name, *overrides, image_width=5, words=WORDS):
     config = load_config(
         name, ["model.hidden=8" if "translator" in name else "model.hidden=6", *overrides]
     )
-    widths = {"image": image_width, "objects": 5, "source_vector": 4, "source": 1, "language": 2}
-    model = build_model(config, words, {key: widths[key] for key in declared_inputs(config)})
+    config = replace(config, data=replace(config.data, more_targets=("de",)))
+    widths = {"image": image_width, "objects": 5, "source_vector": 4}
+    model = build_model(config, words)
     random = np.random.default_rng(0)
 
     def normal(*shape):
         return random.normal(0, 0.7, shape).astype(np.float32)
 
-    shapes = jax.eval_shape(model.initial_params, jax.random.key(0))
+    shapes = jax.eval_shape(partial(initial_params, model, widths), jax.random.key(0))
     params = jax.tree.map(lambda leaf: jax.numpy.asarray(normal(*leaf.shape)), shapes)
     targets = random.integers(2, words, (4, 5), dtype=np.int32)
     batch = {
@@ -103,4 +112,4 @@ def random_model(name, *overrides, image_width=5, words=WORDS):
 
 @partial(jax.jit, static_argnums=0)
 def losses_of(model, params, batch):
-    return model.apply({"params": params}, batch)
+    return model.apply({"params": params}, batch, method="token_losses")

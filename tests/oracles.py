@@ -119,7 +119,7 @@ def run(config, params, batch, smoothing=0.0):
     for row in range(len(batch["tokens"])):
         example = {name: torch.tensor(x[row]) for name, x in batch.items()}
         example = {k: x.double() if x.is_floating_point() else x.long() for k, x in example.items()}
-        rows.append(globals()[config.kind](config, params, example))
+        rows.append(globals()[config.config_class.kind](config, params, example))
         losses = torch.nn.functional.cross_entropy(
             rows[-1][0], example["targets"], reduction="none", label_smoothing=smoothing
         )

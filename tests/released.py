@@ -13,7 +13,7 @@ from typer.main import get_command
 
 import mmcap
 from mmcap.cli import app
-from mmcap.config.keys import flatten
+from mmcap.config.effects import flatten
 from mmcap.config.loading import from_keys, load_config, shipped_names
 
 SENTENCES = [

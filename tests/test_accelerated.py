@@ -8,7 +8,6 @@ from helpers import TINY, last_state, metrics_of, random_model
 from numpy.testing import assert_allclose
 
 import mmcap
-from mmcap.base import devices
 from mmcap.config.keys import TrainConfig
 from mmcap.runs.checkpoints import Checkpoints
 from mmcap.training import epoch
@@ -32,7 +31,7 @@ def test_bfloat16_and_unrolling_make_nearly_the_same_update(monkeypatch):
         change_in_one_step("mat/mat", precision="bfloat16"),
     )
     assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.03
-    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
     assert_allclose(change_in_one_step("mat/mat"), exact, atol=1e-5)
 
 

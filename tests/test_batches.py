@@ -9,10 +9,11 @@ from numpy.testing import assert_array_equal
 from mmcap import MmcapError
 from mmcap.config.keys import DataConfig
 from mmcap.data import stream
-from mmcap.data.batches import FILLER, Columns, Examples, Sources, build_batch
+from mmcap.data.batches import FILLER, Examples, SourceSentences, SplitInputs, build_batch
 from mmcap.data.noise import with_noise
 from mmcap.data.objects import select_objects
 from mmcap.data.plan import MAX_SHAPES, Plan, fastest_steps, interleaved
+from mmcap.data.task import Task
 from mmcap.text.vocabulary import BOS, EOS, UNK, Vocabulary
 
 PAPER = [(2, 10), (4, 15), (6, 20), (8, 30)]
@@ -85,8 +86,12 @@ def test_random_order_follows_the_seed_and_score_order_needs_scores():
 def test_a_batch_is_shifted_weighted_and_cut_and_objects_stand_in_for_the_image():
     images = np.arange(3)
     objects = select_objects(ARRAYS, images, DataConfig(), 0)
-    columns = Columns(frozenset({"image", "objects"}), ARRAYS, images, objects)
-    columns = replace(columns, sources=Sources(np.arange(4.0)[:, None], np.array([0, 2, 3, 4])))
+    columns = SplitInputs(
+        Task("en", frozenset({"image", "objects"}), None), ARRAYS, images, objects
+    )
+    columns = replace(
+        columns, sources=SourceSentences(np.arange(4.0)[:, None], np.array([0, 2, 3, 4]))
+    )
     examples = Examples.encode([["a", "b a b a"], ["b"], ["a"]], Vocabulary(["a", "b"], True))
     batch = build_batch(columns, examples, np.array([1, 2, FILLER]), 4, 3, np.array([1, 1, 0]))
     assert batch["tokens"][:2].tolist() == [[BOS, 5, 4], [BOS, 5, EOS]]
@@ -103,7 +108,7 @@ def test_tf_data_and_the_plain_iterator_give_the_same_batches(monkeypatch):
 
     def build(step):
         batch = {"image": np.full((2, step % 3), step, np.float32), "tokens": np.int32([step])}
-        return batch | ({"blind": np.array([True, False])} if step % 2 else {})
+        return batch | ({"image_mask": np.array([True, False])} if step % 2 else {})
 
     through_tf = stream.open_stream("tf.data")(build, 9)
     monkeypatch.setattr(stream, "find_spec", lambda _: None)
@@ -120,9 +125,9 @@ def test_training_hides_the_source_or_the_image_and_never_both():
     config = DataConfig(drop_source=0.2, drop_image=0.7, mask_source=0.1)
     noisy = with_noise(batch, config, np.random.default_rng(0).random((5000, 5)))
     silent, kept = ~noisy["source"].any(axis=1), noisy["source"][noisy["source"].any(axis=1)]
-    shares = (silent.mean(), noisy["blind"].mean(), (kept[:, :2] == UNK).mean())
+    shares = (silent.mean(), (~noisy["image_mask"]).mean(), (kept[:, :2] == UNK).mean())
     assert shares == pytest.approx((0.2, 0.7, 0.1), abs=0.02)
-    assert not (silent & noisy["blind"]).any()
+    assert not (silent & (~noisy["image_mask"])).any()
     assert (kept[:, 2:] == [EOS, 0]).all()
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from mmcap import MmcapError
-from mmcap.config.keys import flatten
+from mmcap.config.effects import flatten
 from mmcap.config.loading import load_config, locate, shipped_names, to_yaml
 from mmcap.experiments.study import load_study
-from mmcap.models import declared_inputs
+from mmcap.models.registry import declared_inputs
 
 
 @pytest.mark.parametrize("name", [n for n in shipped_names() if not n.startswith("studies/")])

@@ -3,11 +3,10 @@ import subprocess
 import sys
 
 import numpy as np
-from helpers import invoke
+from helpers import invoke, own_inputs
 
 import mmcap
 from mmcap.data.store import Dataset
-from mmcap.inference.columns import columns_for
 from mmcap.runs.run import Run
 
 PROGRAM = """
@@ -38,8 +37,8 @@ def test_jax_alone_runs_an_export_to_the_same_captions_at_any_batch_size(trained
             ids = [run.source.vocabulary.encode(own[0])[:-1] for own in split.captions("en")]
             inputs = {"source": np.int32([row + [0] * (12 - len(row)) for row in ids])}
         else:
-            inputs = columns_for(run, split).gather(np.arange(len(split)), 8)
-            inputs["objects"] *= run.marker.scale
+            inputs = own_inputs(run, split).gather(np.arange(len(split)), 8)
+            inputs["objects"] *= run.metadata.scale
         np.savez(tmp_path / name / "in.npz", **inputs | {"image": image})
         expected.append([x["caption"] for x in mmcap.generate(run.path, "test", beam=beam)])
     done = subprocess.run(

@@ -19,10 +19,9 @@ from mmcap.metrics.references import ptb
 from mmcap.runs.run import Run
 from mmcap.text.vocabulary import EOS, PAD
 from mmcap.training import loop, schedule
-from mmcap.training.feed import Feed
-from mmcap.training.lessons import lessons_of
-from mmcap.training.self_critical import Critic
+from mmcap.training.self_critical import ScstSampler
 from mmcap.training.step import Settings, make_optimizer, make_step, placed
+from mmcap.training.task_data import feed_for, training_data
 
 GERMAN = TINY | {"data.target": "de"}
 CRITICAL = GERMAN | {"train.self_critical": 4, "train.learning_rate": 0.003, "train.average": 0.9}
@@ -129,42 +128,42 @@ def test_self_critical_training_raises_the_reward_and_cider(weak, critical):
 
 def test_the_reward_is_cider_d_with_eos_as_a_word(critical, data):
     run = Run(critical)
-    (lesson,) = lessons_of(run.config, [Dataset(data)])
-    rows = [run.vocabulary.encode(own[0]) for own in lesson.captions]
+    (part,) = training_data(run.config, [Dataset(data)])
+    rows = [run.vocabulary.encode(own[0]) for own in part.captions]
     rows = [
         row if n % 3 == 0 else [*row[:-2], EOS] if n % 3 == 1 else row[:-1]
         for n, row in enumerate(rows)
     ]
     tokens = np.array([[row + [PAD] * (12 - len(row))] for row in rows])
-    references = {n: [f"{ptb(own[0])} <eos>"] for n, own in enumerate(lesson.captions)}
+    references = {n: [f"{ptb(own[0])} <eos>"] for n, own in enumerate(part.captions)}
     captions = {n: [" ".join(run.vocabulary.tokens[k] for k in row)] for n, row in enumerate(rows)}
-    rewards = Critic(run, [lesson]).rewards(tokens, 0, np.arange(len(rows)))
+    rewards = ScstSampler(run, [part]).rewards(tokens, 0, np.arange(len(rows)))
     assert_allclose(rewards[:, 0], ReferenceCider().compute_score(references, captions)[1])
 
 
 def test_the_reward_can_count_the_full_stop(data):
     run = Run(ROOT / "checkpoints/translator-en-de")
-    (lesson,) = lessons_of(run.config, [Dataset(data)])
-    (text,) = lesson.captions[0]
+    (part,) = training_data(run.config, [Dataset(data)])
+    (text,) = part.captions[0]
     whole, bare = (run.vocabulary.encode(x) for x in (text, text.removesuffix(".")))
     job = np.array([[whole, [*bare, PAD]]]), 0, np.zeros(1, int)
     run.config = replace(run.config, train=TrainConfig(self_critical=2))
-    assert_allclose(Critic(run, [lesson]).rewards(*job), 10)  # CIDEr-D's highest
+    assert_allclose(ScstSampler(run, [part]).rewards(*job), 10)  # CIDEr-D's highest
     run.config = replace(run.config, train=TrainConfig(self_critical=2, reward_full_stop=True))
-    with_stop, without = Critic(run, [lesson]).rewards(*job)[0]
+    with_stop, without = ScstSampler(run, [part]).rewards(*job)[0]
     assert without < 9 < with_stop == pytest.approx(10)
 
 
-def test_a_sample_weighs_its_lead_over_the_others_of_its_image(critical, data):
+def test_a_samples_weight_is_its_advantage_over_the_others_of_its_image(critical, data):
     run = Run(critical)
-    lessons = lessons_of(run.config, [Dataset(data)])
-    critic, given = Critic(run, lessons), next(Feed(run, lessons).epoch(1))
-    batch, tallies = critic(run.best(), given, (1, 0))
-    images, samples = given["prompt"][:, 1], batch["targets"].reshape(26, 4, -1)
-    rewards = critic.rewards(samples, 0, np.maximum(images, 0)) * (images >= 0)[:, None]
-    lead = rewards - (rewards.sum(axis=1, keepdims=True) - rewards) / 3
-    assert lead.any()
-    expected = lead[..., None] / 4 * (samples != PAD)
+    parts = training_data(run.config, [Dataset(data)])
+    sampler, given = ScstSampler(run, parts), next(feed_for(run, parts).epoch(1))
+    batch, tallies = sampler(run.best(), given, 0, (1, 0))
+    images, samples = given["index"], batch["targets"].reshape(26, 4, -1)
+    rewards = sampler.rewards(samples, 0, np.maximum(images, 0)) * (images >= 0)[:, None]
+    advantage = rewards - (rewards.sum(axis=1, keepdims=True) - rewards) / 3
+    assert advantage.any()
+    expected = advantage[..., None] / 4 * (samples != PAD)
     assert_allclose(batch["weights"].reshape(samples.shape), expected, atol=1e-6)
     assert_array_equal(batch["image"][::4], given["image"])
     assert tallies["samples"] == 100  # the row that fills the second device does not count
@@ -174,11 +173,11 @@ def test_the_candidates_can_be_the_hypotheses_of_a_beam(weak, data, tmp_path):
     overrides = CRITICAL | {"train.candidates": "beam", "train.max_epochs": 1}
     mmcap.train("elliott/mlm", data, tmp_path, overrides, init=weak)
     run = Run(tmp_path)
-    lessons = lessons_of(run.config, [Dataset(data)])
-    given = next(Feed(run, lessons).epoch(1))
-    targets = Critic(run, lessons)(run.best(), given, (1, 0))[0]["targets"].reshape(26, 4, -1)
+    parts = training_data(run.config, [Dataset(data)])
+    given = next(feed_for(run, parts).epoch(1))
+    targets = ScstSampler(run, parts)(run.best(), given, 0, (1, 0))[0]["targets"].reshape(26, 4, -1)
     searched = mmcap.generate(tmp_path, "train", beam=4, n_best=4)
-    for image, own in zip(given["prompt"][:25, 1], targets.tolist(), strict=False):
+    for image, own in zip(given["index"][:25], targets.tolist(), strict=False):
         expected = [one["caption"] for one in searched[image]["n_best"]]
         assert list(map(run.vocabulary.decode, own)) == expected
 
@@ -191,9 +190,9 @@ def test_an_interrupted_self_critical_run_resumes_exactly(
         loop.train_epoch,
     )
 
-    def stopping_early(learners, _):
+    def stopping_early(trainers, _):
         monkeypatch.setattr(loop, "train_epoch", lambda *_: 1 / 0)
-        return train_epoch(learners, lambda: True)
+        return train_epoch(trainers, lambda: True)
 
     monkeypatch.setattr(loop, "train_epoch", stopping_early)
     with pytest.raises(ZeroDivisionError):

@@ -21,16 +21,16 @@ OVERRIDES = TINY | {"model.dropout": 0, "train.max_epochs": 2, "train.optimizer"
 OVERRIDES |= {"data.target": "de", "train.buckets": [[1, 12]]}
 PROGRAM = f"""
 import json, os, signal, sys, mmcap
-from mmcap.data.batches import Columns
-from mmcap.training.feed import Feed
+from mmcap.data.batches import SplitInputs
+from mmcap.data.feed import Feed
 
 data, run = sys.argv[1:]
 if os.environ["MMCAP_HOST_ID"] == os.environ["SIGNALLED"]:
     epoch = Feed.epoch
     Feed.epoch = lambda *arguments: signal.raise_signal(signal.SIGTERM) or epoch(*arguments)
 mmcap.train({CONFIG!r}, data, run, {OVERRIDES!r})
-read, gather = [], Columns.gather
-Columns.gather = lambda me, rows, *a, **k: read.append(rows.tolist()) or gather(me, rows, *a, **k)
+read, gather = [], SplitInputs.gather
+SplitInputs.gather = lambda me, row, *a, **k: read.append(row.tolist()) or gather(me, row, *a, **k)
 scores = mmcap.evaluate(run, "test", metrics=["cider"], out=run + ".json")
 try:
     mmcap.generate(run, "test", run + ".json/below a file")

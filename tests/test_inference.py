@@ -6,7 +6,7 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from helpers import SIZES, TINY, invoke, metrics_of
+from helpers import SIZES, TINY, invoke, metrics_of, own_inputs
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import tree
@@ -16,9 +16,8 @@ import mmcap
 from mmcap import MmcapError
 from mmcap.data.store import Dataset
 from mmcap.evaluation.controls import Controls, derangement
-from mmcap.inference.columns import columns_for
 from mmcap.runs.run import Run
-from mmcap.runs.tasks import task_for
+from mmcap.runs.tasks import resolve_task
 from mmcap.text.vocabulary import BOS
 
 MLM, TRANSFER, MAT = "elliott/mlm", "elliott/mlm_to_lm", "mat/mat_adam"
@@ -69,13 +68,13 @@ def test_no_image_keeps_its_own_input(count, seed):
 
 
 def shuffled(run, split, control, seed):
-    return Controls(control).apply(split, task_for(run.config, split), seed)
+    return Controls(control).apply(split, resolve_task(run.config, split), seed)
 
 
 def test_the_image_and_its_objects_move_together(trained, data):
     run, split, images = Run(trained(MAT)), Dataset(data).split("test"), np.arange(SIZES["test"])
-    moved = columns_for(run, shuffled(run, split, "image", 0)).gather(images, 3)
-    expected = columns_for(run, split).gather(derangement(len(split), 0), 3)
+    moved = own_inputs(run, shuffled(run, split, "image", 0)).gather(images, 3)
+    expected = own_inputs(run, split).gather(derangement(len(split), 0), 3)
     tree.map(assert_allclose, moved, expected)
 
 
@@ -83,14 +82,15 @@ def test_the_image_and_its_objects_move_together(trained, data):
 def test_the_source_vector_is_the_state_after_the_last_word(trained, data, control):
     run, split = Run(trained(TRANSFER)), Dataset(data).split("test")
     split = shuffled(run, split, control, 0) if control else split
-    vectors = columns_for(run, split).sources.sentences
+    vectors = own_inputs(run, split).sources.sentences
     params = tree.map(lambda x: torch.tensor(np.array(x)), run.source.best().params)
     params |= {"output_kernel": torch.eye(32), "output_bias": 0}  # so that the logits are h
     for row, (sentence,) in enumerate(split.captions("en")[:3]):
         words = run.source.vocabulary.encode(sentence)[:-1]
         example = {
             "tokens": [BOS, *words],
-            "image": torch.tensor(split.arrays["image"][split.rows[row]]) / run.source.marker.scale,
+            "image": torch.tensor(split.arrays["image"][split.rows[row]])
+            / run.source.metadata.scale,
         }
         assert_allclose(
             vectors[row],

@@ -6,34 +6,50 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from flax import linen as nn
 from helpers import losses_of, random_model
 from numpy.testing import assert_allclose
 
+from mmcap.decoding import precompute
+from mmcap.kernels.dropout import dropout
 from mmcap.kernels.loss import plain_token_losses, token_losses
-from mmcap.kernels.lstm import lstm_scan, plain_lstm_scan
-from mmcap.models.layers import dropout
+from mmcap.kernels.lstm import lstm_scan
+from mmcap.models.cells import lstm_step
+from mmcap.models.registry import initial_params
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
 
 def stepwise(model, params, batch):
-    """Logits and attention by the path that search takes."""
-    variables = model.for_search(params)
-    memory, state = model.apply(variables, batch, method="encode")
-    state, logits, attention = jax.tree.map(lambda x: x[:, None], state), [], []
-    for token in batch["tokens"].T:
-        hidden, state, weights = model.apply(
-            variables, memory, state, token[:, None], method="step"
-        )
-        logits.append(model.apply(variables, hidden, method="logits")[..., : model.vocabulary_size])
-        attention.append(weights)
-    return jnp.hstack(logits), None if weights is None else jnp.hstack(attention)
+    """Logits by the path that search takes."""
+    apply = partial(model.apply, precompute(model, params)._asdict())
+    memory, state = apply(*apply(batch, False, method="encode"), 5, method="start_search")
+    state, logits = jax.tree.map(lambda x: x[:, None], state), []
+    for position, token in enumerate(batch["tokens"].T):
+        hidden, state = apply(memory, state, token[:, None], jnp.full(4, position), method="step")
+        logits.append(apply(hidden, method="search_logits")[..., : model.vocabulary_size])
+    return jnp.hstack(logits)
+
+
+@partial(jax.jit, static_argnums=0)
+def forward(model, params, batch):
+    """Logits by each way to them, and the attention."""
+    outputs = model.apply({"params": params}, batch, method="outputs")
+    ways = model.apply({"params": params}, batch), outputs.logits, stepwise(model, params, batch)
+    return ways, outputs.attention
+
+
+def plain_lstm_scan(x, input_kernel, bias, kernel, h, c):
+    def step(state, inputs):
+        state = lstm_step(inputs @ input_kernel + bias[None], kernel, *state)
+        return state, state
+
+    return jax.lax.scan(step, (h, c), x)[1]
 
 
 def weighted_loss(model, smoothing=0.0):
     def loss(params, batch):
-        return jnp.sum(model.apply({"params": params}, batch, smoothing) * batch["weights"])
+        losses = model.apply({"params": params}, batch, False, smoothing, method="token_losses")
+        return jnp.sum(losses * batch["weights"])
 
     return jax.jit(jax.value_and_grad(loss))
 
@@ -62,15 +78,16 @@ def test_logits_loss_and_gradients_equal_pytorch(arguments, image_width):
     model, params, batch = random_model(*arguments.split(), image_width=image_width)
     theirs = jax.tree.map(lambda x: torch.tensor(np.array(x, float), requires_grad=True), params)
     smoothing = float(arguments.partition("label_smoothing=")[2] or 0)
-    rows, expected = oracles.run(model.config, theirs, batch, smoothing)
+    rows, expected = oracles.run(model, theirs, batch, smoothing)
     expected.backward()
 
     loss, grads = weighted_loss(model, smoothing)(params, batch)
     assert_allclose(loss, expected.item(), rtol=1e-5)
     jax.tree.map(lambda ours, oracle: assert_allclose(ours, oracle.grad, **CLOSE), grads, theirs)
-    logits, attention = jax.jit(stepwise, static_argnums=0)(model, params, batch)
+    ways, attention = forward(model, params, batch)
     for row, (own_logits, own_attention) in enumerate(rows):
-        assert_allclose(logits[row], own_logits.detach(), **CLOSE)
+        for logits in ways:
+            assert_allclose(logits[row], own_logits.detach(), **CLOSE)
         if own_attention:
             real = attention[row].any(axis=0)  # padding has no weight at all
             assert_allclose(attention[row][:, real], torch.stack(own_attention).detach(), **CLOSE)
@@ -92,7 +109,7 @@ def test_an_input_that_training_hides_equals_one_that_is_absent():
     model, params, batch = random_model("translator/multimodal", "model.layers=1")
     losses = partial(losses_of, model, params)
     for hidden, absent in (
-        ({"blind": np.ones(4, bool)}, {"image", "objects", "object_count"}),
+        ({"image_mask": np.zeros(4, bool)}, {"image", "objects", "object_count"}),
         ({"source": 0 * batch["source"]}, {"source"}),
     ):
         without = losses({name: x for name, x in batch.items() if name not in absent})
@@ -133,19 +150,21 @@ def test_a_tuned_kernel_equals_its_plain_definition(tuned, plain, shapes, extra,
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.25, 0.5])
-def test_dropout_keeps_the_mean_and_is_off_without_a_key(rate):
-    class Layer(nn.Module):
-        def __call__(self, x):
-            return dropout(self, x, rate)
-
-    ones = jnp.ones((301, 333))
-    dropped = Layer().apply({}, ones, rngs={"dropout": jax.random.key(0)})
+def test_dropout_keeps_the_mean(rate):
+    dropped = dropout(jax.random.key(0), jnp.ones((301, 333)), rate)
     assert float((dropped == 0).mean()) == pytest.approx(rate, abs=0.005)
     assert float(dropped.mean()) == pytest.approx(1, abs=0.01)
-    assert (Layer().apply({}, ones) == 1).all()
+
+
+def test_dropout_follows_the_train_flag_and_not_the_presence_of_a_key():
+    model, params, batch = random_model("elliott/mlm")
+    run = jax.jit(model.apply, static_argnames="train")
+    plain, rngs = run({"params": params}, batch), {"dropout": jax.random.key(0)}
+    assert (run({"params": params}, batch, rngs=rngs) == plain).all()
+    assert np.abs(run({"params": params}, batch, train=True, rngs=rngs) - plain).max() > 0.1
 
 
 def test_the_forget_gate_starts_open():
     model, _, _ = random_model("elliott/lm")
-    bias = model.initial_params(jax.random.key(0))["layers_0"]["bias"]
+    bias = initial_params(model, {}, jax.random.key(0))["layers_0"]["bias"]
     assert bias.tolist() == [0] * 6 + [1] * 6 + [0] * 12

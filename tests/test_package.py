@@ -12,7 +12,9 @@ import pytest
 from helpers import ROOT, contents
 
 import mmcap
-from mmcap.config.keys import Config, ElliottConfig, MatConfig, TranslatorConfig, flatten
+from mmcap.config.effects import flatten
+from mmcap.config.keys import Config
+from mmcap.config.models import ElliottConfig, MatConfig, TranslatorConfig
 
 
 def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(tmp_path):

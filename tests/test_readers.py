@@ -93,13 +93,17 @@ def test_every_format_gives_the_same_data_set_and_scores(
 def test_a_source_without_splits_is_split_by_image_seed_and_not_by_order(tmp_path):
     rows = [(f"{image}.jpg", f"caption {n}") for image in range(50) for n in range(3)]
 
-    def held_out(name, rows, **options):
+    def validation_data(name, rows, **options):
         file = formats.write_csv(tmp_path / f"{name}.csv", [("image", "caption"), *rows])
         data = prepared("table", file, tmp_path / name, **options)
         assert sizes(data) == {"train": 40, "val": 5, "test": 5}
         return [sorted(data.split(split).ids) for split in ("val", "test")]
 
-    assert held_out("a", rows) == held_out("b", rows[::-1]) != held_out("c", rows, seed=1)
+    assert (
+        validation_data("a", rows)
+        == validation_data("b", rows[::-1])
+        != validation_data("c", rows, seed=1)
+    )
     assert sizes(prepared("table", tmp_path / "a.csv", tmp_path / "d", split="Dev")) == {"val": 50}
 
 

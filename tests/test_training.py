@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from formats import write
-from helpers import SIZES, TINY, as_arguments, contents, invoke, metrics_of, random_model
+from helpers import SIZES, TINY, as_arguments, contents, invoke, losses_of, metrics_of, random_model
 from numpy.testing import assert_allclose
 
 import mmcap
@@ -56,7 +56,7 @@ def test_two_devices_make_the_update_that_one_would(name):
     config = TrainConfig(optimizer="sgd", batch_size=4, l2=0.01)
 
     def loss(params, batch):
-        nll = (model.apply({"params": params}, batch) * batch["weights"]).sum() / 4
+        nll = (losses_of(model, params, batch) * batch["weights"]).sum() / 4
         return nll + 0.01 * sum((leaf**2).sum() for leaf in jax.tree.leaves(params))
 
     grads = jax.jit(jax.grad(loss))(params, batch)
@@ -217,6 +217,6 @@ def test_the_scale_of_the_features_changes_nothing(trained, scenes, tmp_path):
     )
     mmcap.train("elliott/mlm", tmp_path / "data", tmp_path / "run", GERMAN)
     assert metrics_of(tmp_path / "run") == metrics_of(trained("elliott/mlm"))
-    assert Run(tmp_path / "run").marker.scale == pytest.approx(
+    assert Run(tmp_path / "run").metadata.scale == pytest.approx(
         256 * np.sqrt((features[:600] ** 2).mean())
     )

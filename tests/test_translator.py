@@ -207,7 +207,10 @@ def test_a_text_only_set_trains_beside_one_with_features(scenes, english, tmp_pa
         (lambda run, mlm: mmcap.generate(mlm, "val", without="image"), "reads both"),
         (lambda run, mlm: mmcap.generate([run, mlm], "val"), "different vocabularies"),
         (lambda run, mlm: mmcap.generate([run, run], "val", attention=True), "an ensemble"),
-        (lambda run, mlm: mmcap.generate(run, "val", temperature=0), "temperature is 0"),
+        (
+            lambda run, mlm: mmcap.generate(run, "val", temperature=0),
+            r"temperature \(--temperature\) is 0",
+        ),
         (lambda run, mlm: mmcap.generate(run, "val", seed=1, beam=2), "Leave out --beam"),
         (lambda run, mlm: mmcap.evaluate(run, "val", mask_source=50), "from 0 to 1"),
         (lambda run, mlm: mmcap.translate(["a"], model=mlm), "reads no sentence"),

@@ -1,5 +1,6 @@
 """Progress and warnings. They go to stderr, so that stdout holds only results."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,12 +16,26 @@ def silence() -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """For work that will be done again, and can speak then."""
+    """Hide the messages of work that will be done again, so that they appear only once."""
     before, _console.quiet = _console.quiet, True
     try:
         yield
     finally:
         _console.quiet = before
+
+
+@contextmanager
+def quiet_logger(name: str) -> Iterator[None]:
+    """Silence another library's logger during a block, and leave logging as it was afterwards."""
+    logger, placeholder = logging.getLogger(name), logging.NullHandler()
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    logging.root.addHandler(placeholder)  # absl configures the root logger if it has no handler
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
+        logger.setLevel(level)
 
 
 def note(message: str) -> None:

@@ -1,56 +1,19 @@
-"""Everything that depends on the devices: their count, pmap, and the runtime's settings."""
+"""Everything that depends on the devices: their count, and pmap over them."""
 
-import ctypes
-import platform
 from collections.abc import Callable
-from functools import cache
-from importlib.metadata import entry_points
-from importlib.util import find_spec
 from typing import Any
 
 import jax
 import numpy as np
-from platformdirs import user_cache_path
 
 from mmcap.base import hosts
 
 AXIS = "devices"
 
-# glibc's mallopt parameters
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-
-
-def _only_cpu() -> bool:
-    """Whether JAX will run on the CPU. Asking JAX itself would start its threads."""
-    accelerated = entry_points(group="jax_plugins") or find_spec("libtpu")
-    return jax.config.values["jax_platforms"] == "cpu" or not accelerated
-
-
-@cache
-def configure() -> None:
-    """Share compiled programs between runs, keep a CPU step's scratch mapped, join the hosts."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(user_cache_path("mmcap") / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-    if _only_cpu() and platform.libc_ver()[0] == "glibc":
-        # XLA allocates its scratch at every step. glibc would hand it back to the kernel each
-        # time, and faulting the pages in again costs a fifth of the step. Only the main arena can
-        # keep blocks this large, so this has to happen before XLA starts its threads.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_ARENA_MAX, 1)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-    hosts.connect()
-
 
 def on_cpu() -> bool:
     """On a CPU, arithmetic is what takes time. On an accelerator, these models wait on launches."""
     return jax.default_backend() == "cpu"
-
-
-def in_memory(x: jax.Array) -> jax.Array:
-    """Keep XLA from folding what made x, or what reads it, into a matmul."""
-    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 def padded_rows(rows: int) -> int:

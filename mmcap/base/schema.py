@@ -16,15 +16,25 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
-def validate(schema: type[T], content: Any, origin: object) -> T:
-    """Build a typed object, or name the first key that is wrong."""
+def validate(schema: type[T], content: Any, origin: object, section: str = "") -> T:
+    """Build a typed object, or name the first key that is wrong. Keys lie in `section`."""
     try:
         return _adapter(schema).validate_python(content)
     except ValidationError as error:
         fault = error.errors(include_url=False)[0]
-        path = [str(part) for part in fault["loc"]]
-        key = ".".join(path[:1] + path[2:] if path[:1] == ["model"] else path)  # less the kind
+        key = ".".join(filter(None, [section, *map(str, fault["loc"])]))
         if fault["type"] == "missing":
             raise MmcapError(f"{origin}: {key} is missing.") from error
         found = f"{key or 'the content'} is {reprlib.repr(fault['input'])}"
         raise MmcapError(f"{origin}: {found}. {fault['msg']}.") from error
+
+
+def validate_field(schema: Any, value: Any, name: str) -> Any:
+    """Check one argument, and return it as a plain Python value."""
+    if getattr(value, "shape", None) == ():  # a NumPy or JAX scalar
+        value = value.item()
+    try:
+        return _adapter(schema).validate_python(value)
+    except ValidationError as error:
+        cause = error.errors(include_url=False)[0]["msg"]
+        raise MmcapError(f"{name} is {reprlib.repr(value)}. {cause}.") from error

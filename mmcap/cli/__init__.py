@@ -2,11 +2,14 @@
 
 import gc
 import sys
+from collections.abc import Callable
+from functools import wraps
 from io import TextIOWrapper
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import mmcap
 from mmcap.base.errors import MmcapError
 from mmcap.base.version import __version__
 from mmcap.cli import (
@@ -26,13 +29,40 @@ from mmcap.cli import (
     train,
     translate,
 )
+from mmcap.cli.plugins import import_plugin
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# The other commands never run JAX, and so need not wait for it to load.
+_USE_JAX = (
+    demo,
+    caption,
+    translate,
+    extract,
+    train,
+    generate,
+    evaluate,
+    logprob,
+    ablate,
+    report,
+    export,
+)
+
+
+def _configured(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        mmcap.configure()
+        command(**arguments)
+
+    return run
+
+
 for module in (
     *(demo, caption, translate, extract, prepare, inspect, train, generate, evaluate),
     *(score, logprob, ablate, report, export, to_tfds),
 ):
-    app.command(module.__name__.rpartition(".")[2].replace("_", "-"))(module.command)
+    name = module.__name__.rpartition(".")[2].replace("_", "-")
+    app.command(name)(_configured(module.command) if module in _USE_JAX else module.command)
 
 
 def _print_version(asked: bool) -> None:
@@ -46,18 +76,20 @@ def _program(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    plugin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE_OR_MODULE",
+            help="Import this first, for the models or metrics that it registers. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Train, decode and score image-description models in JAX."""
-
-
-def _report_unraisable(report: "sys.UnraisableHookArgs") -> None:
-    """When one array of a checkpoint fails, Orbax closes its event loop on all the others."""
-    if str(report.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(report)
+    for name in plugin or ():
+        import_plugin(name)
 
 
 def main() -> None:
-    sys.unraisablehook = _report_unraisable
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -1,6 +1,6 @@
 import json as json_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -9,6 +9,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.cli import options
 
 
+@options.decoding("attention")
 def command(
     photos: Annotated[list[Path], Argument(metavar="PHOTO...", help="Photographs, or folders.")],
     model: Annotated[
@@ -19,18 +20,12 @@ def command(
     source: Annotated[
         str | None, Option(help="A sentence to translate, with the photograph.")
     ] = None,
-    n_best: Annotated[int | None, Option(min=1, help="Give this many, with scores.")] = None,
     pictures: Annotated[Path | None, Option(help="Draw each word's box, into this folder.")] = None,
-    beam: options.Beam = None,
-    length_penalty: options.LengthPenalty = None,
-    no_repeat: options.NoRepeat = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    seed: options.Seed = None,
     backbone: Annotated[str | None, Option(help="A folder with the backbone's weights.")] = None,
     detector: Annotated[str | None, Option(help="A folder with the detector's weights.")] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
+    **decoding: Any,
 ) -> None:
     """Describe photographs."""
     results = mmcap.caption(
@@ -38,24 +33,19 @@ def command(
         model=model or "captioner",
         lang=lang,
         source=source,
-        n_best=n_best,
         pictures=pictures,
-        beam=beam,
-        length_penalty=length_penalty,
-        no_repeat=no_repeat,
-        temperature=temperature,
-        top_k=top_k,
-        seed=seed,
         backbone=backbone,
         detector=detector,
         overwrite=overwrite,
+        **decoding,
     )
     done = [result for result in results if "caption" in result]
     if json:
         print(json_module.dumps(done))
-    for result in () if json else done:
-        name = "" if len(results) == 1 and photos[0].is_file() else f"{result['image']}\t"
-        for one in result.get("n_best", [result]):
-            print(name + one["caption"] + (f"\t{one['score']:.2f}" if "score" in one else ""))
+    else:
+        for result in done:
+            name = "" if len(results) == 1 and photos[0].is_file() else f"{result['image']}\t"
+            for one in result.get("n_best", [result]):
+                print(name + one["caption"] + (f"\t{one['score']:.2f}" if "score" in one else ""))
     if errors := [result["error"] for result in results if "error" in result]:
         raise MmcapError("\n       ".join(errors))

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -8,19 +8,13 @@ from mmcap.cli import options
 from mmcap.cli.output import print_scores
 
 
+@options.decoding("output")
 def command(
     run: options.Runs,
     split: options.Split,
     data: options.OtherData = None,
     lang: options.Lang = None,
     without: options.Without = None,
-    beam: options.Beam = None,
-    length_penalty: options.LengthPenalty = None,
-    no_repeat: options.NoRepeat = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    seed: options.Seed = None,
-    batch_size: options.BatchSize = None,
     shuffle: Annotated[
         str | None, Option(help="A control: give each image another's image or source.")
     ] = None,
@@ -35,6 +29,7 @@ def command(
     per_image: options.PerImage = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
+    **decoding: Any,
 ) -> None:
     """Caption a split with a run's best checkpoint, and score it."""
     scores = mmcap.evaluate(
@@ -43,13 +38,6 @@ def command(
         data=data,
         lang=lang,
         without=without,
-        beam=beam,
-        length_penalty=length_penalty,
-        no_repeat=no_repeat,
-        temperature=temperature,
-        top_k=top_k,
-        seed=seed,
-        batch_size=batch_size,
         shuffle=shuffle,
         mask_source=mask_source,
         metrics=metrics,
@@ -59,5 +47,6 @@ def command(
         out=out,
         per_image=per_image,
         overwrite=overwrite,
+        **decoding,
     )
     print_scores(scores, json, required=metrics is not None)

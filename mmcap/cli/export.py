@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -7,14 +7,13 @@ import mmcap
 from mmcap.cli import options
 
 
+@options.decoding("sampling", "output", "batch")
 def command(
     run: options.Run,
     out: Annotated[Path, Option(help="The folder to write.")],
     lang: options.Lang = None,
     without: options.Without = None,
-    beam: options.Beam = None,
-    length_penalty: options.LengthPenalty = None,
-    no_repeat: options.NoRepeat = None,
+    **decoding: Any,
 ) -> None:
     """Write a run's whole search as an artifact that JAX alone can run."""
     description = mmcap.export(
@@ -22,9 +21,7 @@ def command(
         out,
         lang=lang,
         without=without,
-        beam=beam,
-        length_penalty=length_penalty,
-        no_repeat=no_repeat,
+        **decoding,
     )
     print(f"wrote {out / 'search.jax'}, which takes")
     for name, array in description["inputs"].items():

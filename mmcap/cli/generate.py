@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -7,6 +7,7 @@ import mmcap
 from mmcap.cli import options
 
 
+@options.decoding()
 def command(
     run: options.Runs,
     split: options.Split,
@@ -14,21 +15,9 @@ def command(
     data: options.OtherData = None,
     lang: options.Lang = None,
     without: options.Without = None,
-    beam: options.Beam = None,
-    length_penalty: options.LengthPenalty = None,
-    no_repeat: options.NoRepeat = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    seed: options.Seed = None,
-    batch_size: options.BatchSize = None,
-    n_best: Annotated[
-        int | None, Option(min=1, help="Add this many hypotheses or samples, with scores.")
-    ] = None,
-    attention: Annotated[
-        bool, Option("--attention", help="Add each word's attention weights.")
-    ] = False,
     sources: Annotated[Path | None, Option(help="New source sentences, a line an image.")] = None,
     overwrite: options.Overwrite = False,
+    **decoding: Any,
 ) -> None:
     """Write a run's captions for a split."""
     results = mmcap.generate(
@@ -38,16 +27,8 @@ def command(
         data=data,
         lang=lang,
         without=without,
-        beam=beam,
-        length_penalty=length_penalty,
-        no_repeat=no_repeat,
-        temperature=temperature,
-        top_k=top_k,
-        seed=seed,
-        batch_size=batch_size,
-        n_best=n_best,
-        attention=attention,
         sources=sources,
         overwrite=overwrite,
+        **decoding,
     )
     print(f"wrote {len(results):,} captions to {out}")

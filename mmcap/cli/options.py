@@ -1,9 +1,14 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Callable
+from dataclasses import Field
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from mmcap.config.decoding import as_parameter, flag, option_fields, spell_out
 
 Run = Annotated[Path, Argument(help="A folder made by `mmcap train`, or a shipped model's name.")]
 Runs = Annotated[
@@ -20,18 +25,20 @@ Overrides = Annotated[
     Argument(metavar="[KEY=VALUE]...", help="Config keys, as in model.hidden=512."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
-Beam = Annotated[int | None, Option(min=1, help="Beam width; 1 is greedy. Default: the run's.")]
-LengthPenalty = Annotated[
-    float | None, Option(min=0, help="Rank by log-probability / length to this power.")
-]
-NoRepeat = Annotated[int | None, Option(min=0, help="Never repeat an n-gram of this many tokens.")]
-Temperature = Annotated[float | None, Option(help="Sample at this temperature, and do not search.")]
-TopK = Annotated[int | None, Option(min=1, help="Sample from this many likeliest tokens.")]
-Seed = Annotated[int | None, Option(min=0, help="Sample with this seed. Default: 0.")]
-BatchSize = Annotated[int | None, Option(min=1, help="Images decoded at once.")]
 Metrics = Annotated[str | None, Option(help="Metrics with commas, as in bleu4,cider,meteor.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Lowercase = Annotated[bool, Option("--lowercase", help="Ignore case in sacreBLEU and chrF.")]
 Idf = Annotated[Path | None, Option(help="A data set whose training split weighs CIDEr's n-grams.")]
 Paraphrases = Annotated[Path | None, Option(help="A paraphrase table for METEOR.")]
 PerImage = Annotated[Path | None, Option(help="Write each image's scores to this JSON file.")]
+
+
+def _as_flag(option: Field) -> Parameter:
+    parameter = as_parameter(option)
+    described = Option(flag(option.name), help=option.metadata["help"], rich_help_panel="Decoding")
+    return parameter.replace(annotation=Annotated[parameter.annotation, described])
+
+
+def decoding(*leave_out: str) -> Callable[[Any], Any]:
+    """Give a command the decoding options, except those named, which it takes as `**decoding`."""
+    return lambda command: spell_out(command, map(_as_flag, option_fields(leave_out)))

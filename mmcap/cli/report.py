@@ -19,7 +19,7 @@ def command(
     ] = None,
     metrics: options.Metrics = None,
     sentence_metric: Annotated[str, Option(help="Ranks single captions.")] = "cider",
-    beam: options.Beam = None,
+    beam: Annotated[int | None, Option(help="The beam width. Default: each run's.")] = None,
     seed: Annotated[int, Option(min=0, help="Picks the images that are shown.")] = 0,
     assets: Annotated[
         Path | None, Option(help="A folder for the figures (SVG, PDF) and tables (CSV, LaTeX).")

@@ -2,7 +2,7 @@ import shutil
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -19,6 +19,7 @@ def _readable(file: Path, scratch: str) -> Path:
     return kept
 
 
+@options.decoding("output")
 def command(
     file: Annotated[Path, Argument(help="Text with a sentence a line, or - for standard input.")],
     model: Annotated[
@@ -28,15 +29,9 @@ def command(
         ),
     ] = None,
     lang: options.Lang = None,
-    beam: options.Beam = None,
-    length_penalty: options.LengthPenalty = None,
-    no_repeat: options.NoRepeat = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    seed: options.Seed = None,
-    batch_size: options.BatchSize = None,
     out: Annotated[Path | None, Option(help="Write here, and not to standard output.")] = None,
     overwrite: options.Overwrite = False,
+    **decoding: Any,
 ) -> None:
     """Translate plain text, a line in and a line out."""
     with TemporaryDirectory() as scratch:
@@ -45,14 +40,9 @@ def command(
             out,
             model=model or "translator-en-de",
             lang=lang,
-            beam=beam,
-            length_penalty=length_penalty,
-            no_repeat=no_repeat,
-            temperature=temperature,
-            top_k=top_k,
-            seed=seed,
-            batch_size=batch_size,
             overwrite=overwrite,
+            **decoding,
         )
-    for line in lines if out is None else ():
-        print(line)
+    if out is None:
+        for line in lines:
+            print(line)

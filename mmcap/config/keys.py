@@ -1,11 +1,12 @@
-"""Every config key, with its type, range and default."""
+"""The config and its `data.*` and `train.*` keys, each with its type, range and default."""
 
-from dataclasses import asdict, field, fields, is_dataclass
+from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     ConfigDict,
     Field,
+    InstanceOf,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -15,8 +16,11 @@ from pydantic import (
 )
 from pydantic.dataclasses import dataclass
 
+from mmcap.config.decoding import DecodeConfig
+from mmcap.config.effects import key
+from mmcap.config.models import ElliottConfig, ModelConfig, Share
+
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
-Share = Annotated[float, Field(ge=0, lt=1)]
 Bucket = tuple[PositiveInt, PositiveInt]  # items (objects and the whole image), words
 
 
@@ -54,62 +58,13 @@ class DataConfig:
 
 
 @dataclass(frozen=True, config=STRICT)
-class ElliottConfig:
-    kind: Literal["elliott"] = "elliott"
-    hidden: PositiveInt = 256
-    dropout: Share = 0.5
-    tied: bool = False
-    image: Literal["none", "first", "every"] = "first"
-    cell: Literal["lstm", "gru"] = "lstm"
-    layers: PositiveInt = 1
-
-
-@dataclass(frozen=True, config=STRICT)
-class MatConfig:
-    kind: Literal["mat"] = "mat"
-    hidden: PositiveInt = 512
-    dropout: Share = 0.5
-    tied: bool = False
-    objects: bool = True
-    attention: bool = True
-    shared_lstm: bool = False
-
-
-@dataclass(frozen=True, config=STRICT)
-class TranslatorConfig:
-    kind: Literal["translator"] = "translator"
-    heads: PositiveInt = 4
-    hidden: Annotated[PositiveInt, Field(validate_default=True)] = 256
-    dropout: Share = 0.3
-    tied: bool = True
-    layers: PositiveInt = 2
-    words: bool = True
-    objects: bool = True
-    image: bool = True
-
-    @field_validator("hidden")
-    @classmethod
-    def _divides(cls, hidden: int, known: ValidationInfo) -> int:
-        if hidden % 2 or hidden % known.data.get("heads", 1):
-            raise ValueError("it must be even, and a multiple of model.heads")
-        return hidden
-
-
-ModelConfig = ElliottConfig | MatConfig | TranslatorConfig
-Selectable = Literal[
-    "bleu1", "bleu2", "bleu3", "bleu4", "meteor", "rouge_l", "cider", "spice",
-    "chrf", "sacrebleu", "moses_bleu", "perplexity",
-]  # fmt: skip
-
-
-@dataclass(frozen=True, config=STRICT)
 class TrainConfig:
     batch_size: PositiveInt = 100
     optimizer: Literal["adam", "sgd"] = "adam"
-    learning_rate: PositiveFloat = 1e-3
-    warmup_steps: NonNegativeInt = 0
-    decay: Literal["none", "linear", "cosine", "inverse_sqrt"] = "none"
-    halve_below: Share | None = None
+    learning_rate: PositiveFloat = key(1e-3, in_step=False)
+    warmup_steps: NonNegativeInt = key(0, in_step=False)
+    decay: Literal["none", "linear", "cosine", "inverse_sqrt"] = key("none", in_step=False)
+    halve_below: Share | None = key(None, in_step=False)
     precision: Literal["float32", "bfloat16"] = "float32"
     clip_norm: PositiveFloat | None = None
     l2: NonNegativeFloat = 0.0
@@ -119,13 +74,15 @@ class TrainConfig:
     self_critical: Annotated[int, Field(ge=2)] | None = None
     candidates: Literal["sampled", "beam"] = "sampled"
     reward_full_stop: bool = False
-    max_epochs: PositiveInt = 100
-    select: Selectable = "bleu4"
-    patience: PositiveInt = 10
-    validation_beam: PositiveInt = 1
-    buckets: Annotated[tuple[Bucket, ...], Field(min_length=1)] | None = None
-    loader: Literal["tf.data", "plain"] = "tf.data"
-    tensorboard: bool = False
+    max_epochs: PositiveInt = key(100, in_step=False, fixed_on_resume=False)
+    select: str = key("bleu4", in_step=False)
+    patience: PositiveInt = key(10, in_step=False, fixed_on_resume=False)
+    validation_beam: PositiveInt = key(1, in_step=False)
+    buckets: Annotated[tuple[Bucket, ...], Field(min_length=1)] | None = key(None, in_step=False)
+    loader: Literal["tf.data", "plain"] = key(
+        "tf.data", in_step=False, in_scores=False, fixed_on_resume=False
+    )
+    tensorboard: bool = key(False, in_step=False, in_scores=False, fixed_on_resume=False)
 
     @field_validator("buckets")
     @classmethod
@@ -136,31 +93,11 @@ class TrainConfig:
 
 
 @dataclass(frozen=True, config=STRICT)
-class DecodeConfig:
-    beam: PositiveInt = 1
-    max_length: PositiveInt = 30
-    length_penalty: NonNegativeFloat = 0.0
-    no_repeat: NonNegativeInt = 0
-    batch_size: PositiveInt = 512
-
-
-@dataclass(frozen=True, config=STRICT)
-class Sampling:
-    """Options of a command, which no config holds."""
-
-    temperature: PositiveFloat = 1.0
-    top_k: PositiveInt | None = None
-    seed: NonNegativeInt = 0
-
-
-@dataclass(frozen=True, config=STRICT)
 class Config:
     seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
     source_model: str | None = None
     data: DataConfig = field(default_factory=DataConfig)
-    model: Annotated[ModelConfig, Field(discriminator="kind")] = field(
-        default_factory=ElliottConfig
-    )
+    model: InstanceOf[ModelConfig] = field(default_factory=ElliottConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
 
@@ -184,15 +121,3 @@ class Config:
     def languages(self) -> tuple[str, ...]:
         """The first target language, and any other that the model reads."""
         return tuple(dict.fromkeys(filter(None, (self.data.target, self.data.source))))
-
-
-def flatten(config: Config) -> dict[str, Any]:
-    """The config as dotted keys and their values."""
-    flat = {}
-    for section in fields(config):
-        value: Any = getattr(config, section.name)
-        if is_dataclass(type(value)):
-            flat.update({f"{section.name}.{key}": item for key, item in asdict(value).items()})
-        else:
-            flat[section.name] = value
-    return flat

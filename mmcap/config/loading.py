@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from io import StringIO
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_origin, get_type_hints
 
 from ruamel.yaml import YAML
 
@@ -13,7 +13,9 @@ from mmcap.base.errors import MmcapError, unknown
 from mmcap.base.files import PathLike, shipped_folder
 from mmcap.base.schema import validate
 from mmcap.base.yaml_files import parse_yaml, read_yaml
-from mmcap.config.keys import Config, ModelConfig, flatten
+from mmcap.config.effects import flatten
+from mmcap.config.keys import Config
+from mmcap.config.models import config_class
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
@@ -60,20 +62,23 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 def from_keys(keys: Mapping[str, Any], origin: object) -> Config:
     """Build a config from dotted keys."""
-    kinds = {model().kind: model() for model in get_args(ModelConfig)}
     kind = str(keys.get("model.kind", Config().model.kind)).lower()
-    if kind not in kinds:
-        raise unknown("model.kind", kind, kinds)
-    valid = flatten(Config(model=kinds[kind]))
-    tree: dict[str, Any] = {"model": {"kind": kind}}
+    model = config_class(kind, origin)
+    valid, types = flatten(Config(model=model())), get_type_hints(model)
+    tree: dict[str, Any] = {"model": {}}
     for key, value in keys.items():
         if key not in valid:
             raise MmcapError(f"{origin}: {unknown('key', key, valid)}")
         section, _, name = key.rpartition(".")
-        if section:  # where any text is a keyword or a language code
-            tree.setdefault(section, {})[name] = value.lower() if type(value) is str else value
-        else:
+        # Text in a section is a keyword or a language code. Only a plugin's key can be free text.
+        is_keyword = section != "model" or get_origin(types[name]) is Literal
+        if not section:
             tree[name] = value
+        elif type(value) is str and is_keyword:
+            tree.setdefault(section, {})[name] = value.lower()
+        else:
+            tree.setdefault(section, {})[name] = value
+    tree["model"] = validate(model, tree["model"] | {"kind": kind}, origin, "model")
     return validate(Config, tree, origin)
 
 

@@ -1,1 +1,8 @@
-"""Readers, the prepared store, the batch plan and the input stream."""
+"""Prepared data sets as vocabularies, batches and references. This package does not import JAX."""
+
+from mmcap.data.batches import Batch
+from mmcap.data.dataset import Dataset
+from mmcap.data.references import References
+from mmcap.text.vocabulary import Vocabulary
+
+__all__ = ["Batch", "Dataset", "References", "Vocabulary"]

@@ -2,53 +2,103 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from mmcap.data.ragged import Ragged, ranks_within
+from mmcap.config.keys import DataConfig
+from mmcap.data.objects import select_objects
+from mmcap.data.ragged import Ragged, offsets_of, ranks_within
+from mmcap.data.store import Split
+from mmcap.data.task import FEATURES, Task
 from mmcap.text.vocabulary import BOS, Vocabulary
 
-Batch = dict[str, np.ndarray]
+Arrays = dict[str, np.ndarray]
 Rows = Int[np.ndarray, " batch"]
-FILLER = -1  # stands for a row that only pads the batch
-FEATURES = frozenset({"image", "objects"})
-# What a training batch can hold.
-COLUMNS: dict[str, type] = {
-    **dict.fromkeys(("image", "objects", "source_vector", "weights"), np.float32),
-    **dict.fromkeys(("object_count", "source", "language", "tokens", "targets"), np.int32),
-    "blind": np.bool_,  # the rows whose features are hidden
-    "prompt": np.int32,  # in self-critical training, the row's lesson and image
-}
+FILLER = -1  # the index of a row that only pads the batch
+
+
+class Batch(TypedDict, total=False):
+    """A dict of NumPy arrays with a row for each example. It has the keys that the data provide.
+
+    Attributes:
+        index: (batch,) int32. The place of the row's image in its split, or -1 for padding.
+        image: (batch, width) float32. The image vector, divided by the features' scale.
+        objects: (batch, objects, width) float32. The objects likewise, and then zeros.
+        object_count: (batch,) int32. The number of real objects.
+        source: (batch, words) int32. The source sentence's tokens, EOS, and then zeros.
+        source_vector: (batch, width) float32. The last state of a transfer model's source model.
+        language: (batch,) int32. The language to write, as its place among the model's.
+        image_mask: (batch,) bool. False where training hides the image and the objects.
+        tokens: (batch, steps) int32. The decoder's input: BOS, and then the previous target.
+        targets: (batch, steps) int32. The caption's tokens, EOS, and then zeros.
+        weights: (batch, steps) float32. 1 for a real target, and 0 for padding.
+    """
+
+    index: Int[np.ndarray, " batch"]
+    image: Float[np.ndarray, "batch width"]
+    objects: Float[np.ndarray, "batch objects width"]
+    object_count: Int[np.ndarray, " batch"]
+    source: Int[np.ndarray, "batch words"]
+    source_vector: Float[np.ndarray, "batch width"]
+    language: Int[np.ndarray, " batch"]
+    image_mask: Bool[np.ndarray, " batch"]
+    tokens: Int[np.ndarray, "batch steps"]
+    targets: Int[np.ndarray, "batch steps"]
+    weights: Float[np.ndarray, "batch steps"]
+
+
+def _layout(annotation: Any) -> tuple[type, list[str]]:
+    dtypes = {Int: np.int32, Float: np.float32, Bool: np.bool_}
+    return dtypes[annotation.dtype], annotation.dim_str.split()
+
+
+# The type and the axes of each array.
+ARRAYS = {name: _layout(annotation) for name, annotation in Batch.__annotations__.items()}
 
 _WIDTH_STEP = 8
 
 
 @dataclass(frozen=True)
-class Sources:
+class SourceSentences:
     """Every source sentence, grouped by image: its tokens, or the source model's vector."""
 
     sentences: Ragged | Float[np.ndarray, "sentences width"]
     offsets: Int[np.ndarray, " images+1"]
 
+    @classmethod
+    def encode(cls, by_image: Sequence[Sequence[str]], vocabulary: Vocabulary) -> "SourceSentences":
+        offsets = offsets_of([len(texts) for texts in by_image])
+        return cls(Examples.encode(by_image, vocabulary).tokens, offsets)
+
 
 @dataclass(frozen=True)
-class Columns:
+class SplitInputs:
     """What conditions a model on each image of a split. Features stay on disk until asked for."""
 
-    inputs: frozenset[str]
+    task: Task
     arrays: Mapping[str, np.ndarray]
     rows: Int[np.ndarray, " images"]
     objects: Ragged | None = None
-    sources: Sources | None = None
+    sources: SourceSentences | None = None
     scale: float = 1.0  # image and object features are divided by it
     language: int = 0  # the place of the language to write among the model's
+
+    @classmethod
+    def of(
+        cls, split: Split, task: Task, config: DataConfig, seed: int, **rest: Any
+    ) -> "SplitInputs":
+        """Select the objects, if the task reads them or their mean stands in for the image."""
+        objects = None
+        if "objects" in task.inputs or ("image" in task.inputs and "image" not in split.arrays):
+            objects = select_objects(split.arrays, split.rows, config, seed)
+        return cls(task, split.arrays, split.rows, objects, **rest)
 
     @property
     def items(self) -> Int[np.ndarray, " images"]:
         """The length of each image's item sequence: its objects, then the whole image."""
-        if self.objects is None or "objects" not in self.inputs:
+        if self.objects is None or "objects" not in self.task.inputs:
             return np.ones(len(self.rows), np.int64)
         return self.objects.lengths + 1
 
@@ -57,10 +107,6 @@ class Columns:
         """Room for every image's items, in one of few sizes, since each is a shape to compile."""
         most = int(self.items.max())
         return most + -most % _WIDTH_STEP
-
-    @property
-    def sees(self) -> bool:
-        return bool(self.inputs & FEATURES)
 
     @property
     def source_lengths(self) -> Int[np.ndarray, " images"]:
@@ -85,22 +131,23 @@ class Columns:
 
     def describe_objects(self, image: int) -> list[dict[str, Any]]:
         """The box, score and label, where known, of each object that the model reads."""
-        if self.objects is None or "objects" not in self.inputs:
+        if self.objects is None or "objects" not in self.task.inputs:
             return []
         columns = {"box": "object_boxes", "score": "object_scores", "label": "object_labels"}
         known = {key: self.arrays[name] for key, name in columns.items() if name in self.arrays}
         rows = self.objects.values[self.objects.offsets[image] : self.objects.offsets[image + 1]]
         return [{key: array[row].tolist() for key, array in known.items()} for row in rows]
 
-    def gather(self, images: Rows, items: int, sentences: Rows | int = 0, words: int = 0) -> Batch:
-        """The inputs of these images.
+    def gather(self, images: Rows, items: int, sentences: Rows | int = 0, words: int = 0) -> Arrays:
+        """The inputs of these images. A FILLER row repeats the first image of the split.
 
         `sentences` picks among an image's source sentences, which are cut or padded to `words`.
         """
-        batch = {}
-        if "image" in self.inputs:
+        batch: Arrays = {"index": images.astype(np.int32)}
+        images = np.maximum(images, 0)
+        if "image" in self.task.inputs:
             batch["image"] = self._image(images)
-        if "objects" in self.inputs and self.objects is not None:
+        if "objects" in self.task.inputs and self.objects is not None:
             batch["objects"], batch["object_count"] = self._objects(self.objects, images, items - 1)
         for name in batch.keys() & FEATURES:
             batch[name] /= self.scale
@@ -111,7 +158,7 @@ class Columns:
                 batch["source"] = known.pad(chosen, words)[0]
             else:
                 batch["source_vector"] = known[chosen]
-        if "language" in self.inputs:
+        if "language" in self.task.inputs:
             batch["language"] = np.full(len(images), self.language, np.int32)
         return batch
 
@@ -145,13 +192,13 @@ def common_width(longest: int) -> int:
 
 
 def build_batch(
-    columns: Columns,
+    inputs: SplitInputs,
     examples: Examples,
     rows: Rows,
     items: int,
     steps: int,
     sentences: Rows | int = 0,
-) -> Batch:
+) -> Arrays:
     """A teacher-forced batch. Padding tokens and FILLER rows have weight zero.
 
     Source sentences take the same number of steps, so that they add no shapes to compile.
@@ -159,7 +206,7 @@ def build_batch(
     real, rows = rows != FILLER, np.maximum(rows, 0)
     targets, present = examples.tokens.pad(rows, steps)
     return {
-        **columns.gather(examples.images[rows], items, sentences, steps),
+        **inputs.gather(np.where(real, examples.images[rows], FILLER), items, sentences, steps),
         "tokens": shifted(targets),
         "targets": targets,
         "weights": (present & real[:, None]).astype(np.float32),
@@ -173,3 +220,24 @@ def fill(rows: np.ndarray, size: int) -> Rows:
 def in_batches(rows: np.ndarray, size: int) -> Iterator[Rows]:
     """Cut rows into batches of one size, filling up the last."""
     return (fill(rows[start : start + size], size) for start in range(0, len(rows), size))
+
+
+def by_length(
+    lengths: Int[np.ndarray, " rows"], size: int, budget: int, multiple: int
+) -> Iterator[tuple[Rows, int]]:
+    """Yield batches of rows with similar lengths, and the width that each is padded to.
+
+    A batch has `size` rows if that keeps it within `budget` tokens. Longer rows get smaller
+    batches, whose size is `multiple` times a power of two.
+    """
+    order = np.argsort(lengths, kind="stable")
+    widths = np.array([common_width(length) for length in lengths[order]])
+    start = 0
+    while start < len(order):
+        while size > multiple and (size * widths[start] > budget):
+            fewer = min(budget // widths[start], 2 * (len(order) - start) - 1, size - 1) // multiple
+            size = multiple << max(0, int(fewer).bit_length() - 1)
+        fitting = np.searchsorted(widths, max(budget // size, widths[start]), "right")
+        stop = min(start + size, int(fitting))
+        yield fill(order[start:stop], size), int(widths[stop - 1])
+        start = stop

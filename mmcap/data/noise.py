@@ -4,13 +4,14 @@ import numpy as np
 from jaxtyping import Float
 
 from mmcap.config.keys import DataConfig
-from mmcap.data.batches import FEATURES, Batch
+from mmcap.data.batches import Arrays
+from mmcap.data.task import FEATURES
 from mmcap.text.vocabulary import EOS, PAD, UNK
 
 
 def with_noise(
-    batch: Batch, config: DataConfig, draws: Float[np.ndarray, "batch words+1"]
-) -> Batch:
+    batch: Arrays, config: DataConfig, draws: Float[np.ndarray, "batch words+1"]
+) -> Arrays:
     """Mask source tokens, and take from some rows their source or their features, never both.
 
     `draws` are uniform: one for each row, and then one for each of its source tokens.
@@ -20,4 +21,4 @@ def with_noise(
     if not FEATURES & batch.keys():
         return batch | {"source": source}
     source = np.where(own[:, None] < config.drop_source, PAD, source)
-    return batch | {"source": source, "blind": own >= 1 - config.drop_image}
+    return batch | {"source": source, "image_mask": own < 1 - config.drop_image}

@@ -1,6 +1,6 @@
 """The prepared data set on disk: a manifest, the raw captions and memory-mapped arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -42,7 +42,7 @@ class Origin:
     recipe: Recipe | None = None  # if `mmcap extract` made them
 
 
-class Holder(Protocol):
+class SplitOwner(Protocol):
     """What a split knows of its data set."""
 
     @property
@@ -90,7 +90,7 @@ class Split:
     ids: list[ImageId]
     rows: np.ndarray
     texts: list[dict[str, list[str]]]
-    data: Holder
+    data: SplitOwner
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -121,6 +121,11 @@ class Split:
             f"{' and '.join(languages)}"
         )
         return self.only(kept)
+
+    def with_captions(self, lang: str, captions: Sequence[Sequence[str]]) -> "Split":
+        """The split with other sentences in this language."""
+        texts = [text | {lang: list(new)} for text, new in zip(self.texts, captions, strict=True)]
+        return replace(self, texts=texts)
 
     def only(self, kept: list[int]) -> "Split":
         ids, texts = [self.ids[n] for n in kept], [self.texts[n] for n in kept]

@@ -6,23 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from mmcap.data.batches import COLUMNS, Batch
+from mmcap.data.batches import ARRAYS, Arrays
 from mmcap.data.tensorflow import tensorflow
 
 _AHEAD = 4
+_DTYPES = {name: dtype for name, (dtype, _) in ARRAYS.items()}
 
 
-def _through_tf_data(tf: Any, build: Callable[[int], Batch], steps: int) -> Iterator[Batch]:
+def _through_tf_data(tf: Any, build: Callable[[int], Arrays], steps: int) -> Iterator[Arrays]:
     """tf.data wants the same columns in every batch, so those that one lacks travel as scalars."""
 
     def all_columns(step: np.ndarray) -> list[np.ndarray]:
         batch = build(int(step))
-        return [batch.get(name, np.zeros((), dtype)) for name, dtype in COLUMNS.items()]
+        return [batch.get(name, np.zeros((), dtype)) for name, dtype in _DTYPES.items()]
 
     def load(step: Any) -> dict[str, Any]:
-        types = list(map(tf.as_dtype, COLUMNS.values()))
+        types = list(map(tf.as_dtype, _DTYPES.values()))
         arrays = tf.numpy_function(all_columns, [step], types, stateful=False)
-        return dict(zip(COLUMNS, arrays, strict=True))
+        return dict(zip(_DTYPES, arrays, strict=True))
 
     load = tf.autograph.experimental.do_not_convert(load)
     dataset = tf.data.Dataset.range(steps).map(load, num_parallel_calls=2, deterministic=True)
@@ -33,7 +34,7 @@ def _through_tf_data(tf: Any, build: Callable[[int], Batch], steps: int) -> Iter
     return ({name: x for name, x in batch.items() if x.ndim} for batch in batches)
 
 
-def open_stream(loader: str) -> Callable[[Callable[[int], Batch], int], Iterator[Batch]]:
+def open_stream(loader: str) -> Callable[[Callable[[int], Arrays], int], Iterator[Arrays]]:
     """Return a function of (build, steps) that yields build(0), ..., build(steps - 1)."""
     if loader == "plain" or find_spec("tensorflow") is None:
         return lambda build, steps: map(build, range(steps))

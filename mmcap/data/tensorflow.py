@@ -1,4 +1,4 @@
-"""Importing TensorFlow: late, quietly, and blind to the accelerator."""
+"""Importing TensorFlow: late, quietly, and so that it never claims an accelerator."""
 
 import os
 from functools import cache

@@ -1,95 +1,165 @@
-"""Running a search on a model, or on an ensemble of them."""
+"""Running a search on a model, or on an ensemble of models."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from mmcap.config.keys import DecodeConfig, Sampling
-from mmcap.decoding.search import Images, Step, beam_search, greedy, sample
-from mmcap.models.base import Captioner
-
-
-@dataclass(frozen=True)
-class Search:
-    """How to decode, and what to return beside the best tokens."""
-
-    settings: DecodeConfig
-    n_best: int | None = None
-    attention: bool = False
-    sampling: Sampling | None = None  # in place of the beam; `n_best` is then a number of samples
+from mmcap.base.arguments import checked
+from mmcap.base.errors import MmcapError
+from mmcap.decoding.options import DecodeOptions
+from mmcap.decoding.processors import Processor, Rows
+from mmcap.decoding.sampling import seeded_draws
+from mmcap.decoding.searches import Step, search
+from mmcap.kernels.sharding import with_automatic_sharding
+from mmcap.models.base import Captioner, Params
+from mmcap.models.inputs import as_arrays
+from mmcap.text.vocabulary import BOS
 
 
-class _Reader:
+class Decoded(NamedTuple):
+    """The result of `decode`.
+
+    Attributes:
+        tokens: Of shape (batch, hypotheses, max_length), with padding after EOS.
+        scores: Of shape (batch, hypotheses), as in `Hypotheses`.
+        attention: If the options ask for it, the weights behind each token of the first
+            hypothesis, of shape (batch, max_length, items).
+    """
+
+    tokens: Array
+    scores: Array
+    attention: Array | None
+
+
+class Precomputed(NamedTuple):
+    """Parameters together with the tables that a search derives from them."""
+
+    params: Params
+    tables: Any
+
+
+@checked
+def precompute(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
+    """Derive the search's tables once. Pass the result to `decode` in place of the parameters.
+
+    Otherwise `decode` derives them for every batch, which matters when batches are small.
+
+    >>> import jax, numpy as np
+    >>> from mmcap import models
+    >>> model = models.Elliott(vocabulary_size=50, hidden=8)
+    >>> batch = {"image": np.ones((2, 16)), "tokens": np.ones((2, 5), int)}
+    >>> params = precompute(model, jax.jit(model.init)(jax.random.key(0), batch)["params"])
+    >>> decode(model, params, batch, DecodeOptions(max_length=4)).tokens.shape
+    (2, 1, 4)
+    """
+    if "embedding" not in params:
+        raise MmcapError("these are not a model's parameters. Pass `model.init(...)['params']`.")
+    params = jax.tree.map(jnp.asarray, params)
+    return Precomputed(params, model.apply({"params": params}, method="search_tables"))
+
+
+class _Member:
     """A model that has encoded a batch."""
 
-    def __init__(self, model: Captioner, variables: Any, inputs: Mapping[str, Any]) -> None:
-        self._model, self._variables = model, variables
-        self._memory, state = self._call("encode", inputs)
-        self.start = jax.tree.map(lambda x: x[:, None], state)
+    def __init__(self, model: Captioner, params: Any, inputs: Any, max_length: int) -> None:
+        if not isinstance(params, Precomputed):
+            params = precompute(model, params)
+        self._model, self._variables = model, params._asdict()
+        self.inputs = as_arrays(inputs)
+        self._encoded = self._call("encode", self.inputs, False)
+        self._memory, self.first_state = self._call("start_search", *self._encoded, max_length)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return self._model.apply(self._variables, *arguments, method=method)
 
-    def step(self, state: Any, tokens: Array, images: Images) -> tuple[Array, Any]:
-        memory = jax.tree.map(lambda x: x[images], self._memory)
-        hidden, state, _ = self._call("step", memory, state, tokens)
-        return self._call("logits", hidden), state
+    def step(self, state: Any, tokens: Array, position: Array, rows: Rows) -> tuple[Array, Any]:
+        memory = jax.tree.map(lambda x: x[rows], self._memory)
+        hidden, state = self._call("step", memory, state, tokens, position)
+        return self._call("search_logits", hidden), state
 
-    def attention(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch 1 length items"]:
-        """Read the tokens again, keeping the weights. The search itself then carries none."""
-
-        def step(state: Any, token: Array) -> tuple[Any, Any]:
-            return self._call("step", self._memory, state, token[:, None])[1:]
-
-        state, first = step(self.start, tokens[:, 0])
-        later = lax.scan(step, state, tokens[:, 1:].T)[1]
-        return jnp.concatenate([first[None], later]).transpose(1, 2, 0, 3)
+    def attention(self, written: Array) -> Array:
+        """Read the written tokens again for their weights, so that the search carries none."""
+        tokens = jnp.pad(written[:, :-1], ((0, 0), (1, 0)), constant_values=BOS)
+        _, weights = self._call("teacher_force", *self._encoded, tokens, False)
+        return weights
 
 
-def _ensemble(steps: Sequence[Step]) -> Step:
-    """One step function, whose probabilities are the mean of these. Its state is a list."""
+def _ensemble(members: Sequence[_Member]) -> Step:
+    """A step function whose probabilities are the mean of the members'. Its state is a list."""
 
-    def step(states: Any, tokens: Array, images: Images) -> tuple[Array, Any]:
-        results = [one(state, tokens, images) for one, state in zip(steps, states, strict=True)]
+    def step(states: Any, tokens: Array, position: Array, rows: Rows) -> tuple[Array, Any]:
+        pairs = zip(members, states, strict=True)
+        results = [member.step(state, tokens, position, rows) for member, state in pairs]
         logits, states = map(list, zip(*results, strict=True))
-        if len(logits) == 1:
+        if len(members) == 1:
             return logits[0], states
         return jax.nn.logsumexp(jnp.stack(list(map(jax.nn.log_softmax, logits))), axis=0), states
 
     return step
 
 
-def decode(
-    models: Sequence[Captioner],
-    search: Search,
-    slots: int | None,
-    variables: Sequence[Any],
-    inputs: Sequence[Mapping[str, Any]],
-) -> dict[str, Array | None]:
-    """Caption a batch, advancing `slots` images at a time. Each model has its own inputs.
+def _members(model: Any, params: Any, inputs: Any, options: DecodeOptions) -> list[_Member]:
+    models, params = ([model], [params]) if isinstance(model, Captioner) else (list(model), params)
+    if not isinstance(inputs, list | tuple):
+        inputs = [inputs] * len(models)
+    if not (
+        models and isinstance(params, list | tuple) and len(models) == len(params) == len(inputs)
+    ):
+        raise MmcapError("an ensemble needs a list of models, and a list of their parameters.")
+    if len({one.vocabulary_size for one in models}) > 1:
+        raise MmcapError("the models of an ensemble must have the same vocabulary.")
+    if options.attention and len(models) > 1:
+        raise MmcapError("an ensemble has no single attention. Leave out --attention.")
+    if options.attention and not models[0].attends:
+        raise MmcapError("this model has no attention. Leave out --attention or --pictures.")
+    return [_Member(*own, options.max_length) for own in zip(models, params, inputs, strict=True)]
 
-    Their "tokens" are a column of BOS, and for sampling the first's "draws" are those of `sample`.
-    Gives "tokens" of shape (batch, hypotheses, length); with `n_best`, their "scores"; and with
-    `attention`, the first model's weights behind each token of the first hypothesis.
+
+@checked
+def decode(
+    model: Captioner | Sequence[Captioner],
+    params: Any,
+    inputs: Any,
+    options: DecodeOptions = DecodeOptions(),
+    *,
+    processors: Sequence[Processor] = (),
+    draws: Any = None,
+    slots: int | None = None,
+) -> Decoded:
+    """Caption a batch. This is a pure function, to be run under `jax.jit`.
+
+    Args:
+        model: A module, or a list of modules that decode together by their mean probabilities.
+        params: Its parameters or the result of `precompute`, or a list with each member's.
+        inputs: A batch, as from `Dataset.inputs`, or a list with each member's. An image's samples
+            depend on the seed and on its "index", or else on its row in the batch.
+        options: How to decode.
+        processors: Your own constraints, as in `search`.
+        draws: Your own random numbers, as in `search`.
+        slots: The number of images to advance at a time, as in `search`.
+
+    >>> import jax, numpy as np
+    >>> from mmcap import models
+    >>> model = models.Elliott(vocabulary_size=50, hidden=8)
+    >>> batch = {"image": np.ones((2, 16)), "tokens": np.ones((2, 5), int)}
+    >>> params = jax.jit(model.init)(jax.random.key(0), batch)["params"]
+    >>> run = jax.jit(decode, static_argnums=0)
+    >>> run(model, params, batch, DecodeOptions(beam=3, n_best=2, max_length=6)).tokens.shape
+    (2, 2, 6)
     """
-    readers = [_Reader(*member) for member in zip(models, variables, inputs, strict=True)]
-    start = _ensemble([reader.step for reader in readers]), [reader.start for reader in readers]
-    config, first = search.settings, inputs[0]["tokens"]
-    size, no_repeat = (first.shape[0], config.max_length), config.no_repeat
-    if search.sampling is not None:
-        tokens, scores = sample(*start, inputs[0]["draws"], search.sampling, slots, no_repeat)
-    elif config.beam == 1 and search.n_best is None:
-        tokens, scores = greedy(*start, *size, slots, no_repeat), None
-    else:
-        tokens, scores = beam_search(
-            *start, *size, config.beam, config.length_penalty, search.n_best or 1, slots, no_repeat
+
+    def run(shared: Any, batch: Any) -> Decoded:
+        (params, options), (inputs, draws) = shared, batch
+        members = _members(model, params, inputs, options)
+        first, states = members[0], [member.first_state for member in members]
+        if options.samples and draws is None and "index" in first.inputs:
+            draws = seeded_draws(options, first.inputs["index"])
+        tokens, scores = search(
+            _ensemble(members), states, options, processors=processors, draws=draws, slots=slots
         )
-    weights = None
-    if search.attention:
-        weights = readers[0].attention(jnp.concatenate([first, tokens[:, 0, :-1]], axis=1))
-    return {"tokens": tokens, "scores": scores if search.n_best else None, "attention": weights}
+        return Decoded(tokens, scores, first.attention(tokens[:, 0]) if options.attention else None)
+
+    return with_automatic_sharding(run, (params, options), (inputs, draws))

@@ -1,23 +1,14 @@
 """Controls that show whether a model uses an input, by spoiling that input."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mmcap.base.errors import MmcapError, unknown
-from mmcap.data.batches import FEATURES
 from mmcap.data.store import Split
+from mmcap.data.task import MODALITIES, Task
 from mmcap.runs.run import Run
-from mmcap.runs.tasks import MODALITIES, Task
 from mmcap.text.vocabulary import SPECIALS, UNK
-
-
-def reads(run: Run, task: Task, modality: str) -> bool:
-    """Whether the image, or the source sentence, reaches the run's model by any way."""
-    if modality == "source":
-        return task.source is not None
-    return bool(FEATURES & {*task.inputs, *(run.source.widths if run.source else ())})
 
 
 def derangement(count: int, seed: int) -> np.ndarray:
@@ -26,12 +17,6 @@ def derangement(count: int, seed: int) -> np.ndarray:
         raise MmcapError("--shuffle needs a split of at least two images.")
     order = np.random.default_rng(seed).permutation(count)
     return np.roll(order, 1)[np.argsort(order)]
-
-
-def with_sources(split: Split, lang: str, sentences: Sequence[Sequence[str]]) -> Split:
-    """The split with other sentences in this language."""
-    texts = [text | {lang: list(new)} for text, new in zip(split.texts, sentences, strict=True)]
-    return replace(split, texts=texts)
 
 
 def masked(sentence: str, share: float, random: np.random.Generator) -> str:
@@ -54,9 +39,11 @@ class Controls:
 
     def unread(self, run: Run, task: Task) -> tuple[str, str] | None:
         """An input to spoil that the model does not read, and the option that asks for it."""
-        asked = [(self.shuffle, f"--shuffle {self.shuffle}")] if self.shuffle else []
-        asked += [("source", "--mask-source")] if self.mask_source else []
-        return next((pair for pair in asked if not reads(run, task, pair[0])), None)
+        if self.shuffle and not run.reads(task, self.shuffle):
+            return self.shuffle, f"--shuffle {self.shuffle}"
+        if self.mask_source and not run.reads(task, "source"):
+            return "source", "--mask-source"
+        return None
 
     def apply(self, split: Split, task: Task, seed: int) -> Split:
         if self.shuffle == "image":
@@ -69,7 +56,7 @@ class Controls:
         if self.mask_source:
             random = np.random.default_rng([seed, 3])
             sentences = [[masked(s, self.mask_source, random) for s in own] for own in sentences]
-        return with_sources(split, task.source, sentences)
+        return split.with_captions(task.source, sentences)
 
     @property
     def signature(self) -> str:

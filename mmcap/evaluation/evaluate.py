@@ -7,21 +7,24 @@ from typing import Any
 import numpy as np
 
 from mmcap.base import hosts
+from mmcap.base.arguments import checked
+from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, check_output, write_json
+from mmcap.config.decoding import takes_decode_options
 from mmcap.data.batches import Examples
 from mmcap.data.store import Split
 from mmcap.evaluation.controls import Controls
 from mmcap.evaluation.score import scoring_options
-from mmcap.inference.captions import Caption, caption_all, search_for
+from mmcap.inference.captions import Caption, Member, caption_all
 from mmcap.inference.forced import perplexity
+from mmcap.inference.inputs import inputs_for
 from mmcap.inference.request import Request
 from mmcap.ingest.results import write_results
 from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import MODEL_METRICS
 from mmcap.metrics.scoring import ScoreSheet, choose, score_captions, warn_of_failures
-from mmcap.runs.ensemble import Runs, open_runs
-from mmcap.runs.run import Run, Trained
-from mmcap.runs.tasks import task_for
+from mmcap.runs.ensemble import RunNames, open_runs
+from mmcap.runs.run import Run
 
 
 def _shares(run: Run, captions: Sequence[Caption], references: ReferenceSet) -> dict[str, float]:
@@ -34,19 +37,33 @@ def _shares(run: Run, captions: Sequence[Caption], references: ReferenceSet) -> 
     }
 
 
+def _members(request: Request, split: Split, controls: Controls) -> list[Member]:
+    """Each model with its inputs, which the controls have spoilt."""
+    members, seed = [], request.models[0].run.config.seed
+    for model, task in zip(request.models, request.tasks, strict=True):
+        if unread := controls.unread(model.run, task):
+            raise MmcapError(
+                "{} does not read the {}. Leave out {}.".format(model.run.path, *unread)
+            )
+        members.append(
+            Member(model, inputs_for(model.run, controls.apply(split, task, seed), task))
+        )
+    return members
+
+
 def evaluate_split(
-    models: Sequence[Trained],
+    request: Request,
     split: Split,
     references: ReferenceSet,
-    request: Request,
     names: Sequence[str],
+    controls: Controls = Controls(),  # noqa: B008
     out: Path | None = None,
 ) -> tuple[list[str], ScoreSheet]:
     """Decode and score. The captions go to `out` first, so that no scorer can lose them."""
-    run = models[0].run
+    run = request.models[0].run
     warn_of_failures(names, references)
-    members = [request.member(trained, split, run.config.seed) for trained in models]
-    captions = caption_all(members, request.search)
+    members = _members(request, split, controls)
+    captions = caption_all(members, request.options)
     texts = [caption.text for caption in captions]
     if out is not None:
         results = [{"image_id": i, "caption": t} for i, t in zip(split.ids, texts, strict=True)]
@@ -56,24 +73,21 @@ def evaluate_split(
     if "perplexity" in names:
         examples = Examples.encode(references.raw, run.vocabulary)
         sheet.model_scores["perplexity"] = perplexity(members, examples)
-    sheet.settings = request.signature(members, split)
+    sheet.settings = f"split:{split.name}|{request.signature}{controls.signature}"
+    if split.data.origin.ground_truth_boxes and members[0].inputs.objects is not None:
+        sheet.settings += "|boxes:ground-truth"
     return texts, sheet
 
 
+@checked
+@takes_decode_options("output")
 def evaluate(
-    run: Runs,
+    run: RunNames,
     split: str,
     *,
     data: PathLike | None = None,
     lang: str | None = None,
     without: str | None = None,
-    beam: int | None = None,
-    length_penalty: float | None = None,
-    no_repeat: int | None = None,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    seed: int | None = None,
-    batch_size: int | None = None,
     shuffle: str | None = None,
     mask_source: float | None = None,
     metrics: Iterable[str] | None = None,
@@ -83,39 +97,45 @@ def evaluate(
     out: PathLike | None = None,
     per_image: PathLike | None = None,
     overwrite: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Caption a split with the run's best checkpoint, and return its scores as a flat dict.
+    """Caption a split with a run's best checkpoint, and score the captions.
 
-    As controls, `shuffle` ("image" or "source") gives every image another's input, and
-    `mask_source` hides that share of the source words. `out` takes the captions and `per_image`
-    each image's scores. The decoding options are those of `generate`, and the scoring options
-    those of `score`.
+    Args:
+        run: A run's folder or a shipped model's name. A list of them is an ensemble.
+        split: The split's name.
+        data: A data set other than the one that the run was trained on.
+        lang: The language to write, if the model knows several.
+        without: "image" or "source", to withhold that input from a model that reads both.
+        shuffle: "image" or "source". As a control, every image gets that input of another.
+        mask_source: As a control, this share of the source words is hidden.
+        metrics: Names, as a list or with commas.
+        lowercase: Whether sacreBLEU and chrF ignore case.
+        idf: A data set whose training split gives CIDEr its n-gram weights.
+        paraphrases: A paraphrase table for METEOR.
+        out: A file to write the captions to, as in `generate`.
+        per_image: A JSON file to write each image's scores to.
+        overwrite: Whether those two files may exist.
+        options: The fields of `DecodeOptions`. Those that are None come from the run's config.
+
+    Returns:
+        The scores, as `mmcap.metrics.score` returns them.
+
+    >>> scores = evaluate("run", "val", metrics="cider,perplexity")
+    >>> list(scores)
+    ['cider', 'perplexity', 'images', 'signature']
     """
     names, controls = choose(metrics, MODEL_METRICS), Controls(shuffle, mask_source)
     for path in filter(None, (out, per_image)):
         check_output(Path(path), overwrite)
     runs = open_runs(run)
-    config, images = runs[0].config, runs[0].dataset(data).split(split)
-    task = task_for(config, images, lang, without)
-    images = task.captioned(images)
-    search = search_for(
-        config,
-        {
-            "beam": beam,
-            "length_penalty": length_penalty,
-            "no_repeat": no_repeat,
-            "batch_size": batch_size,
-        },
-        {"temperature": temperature, "top_k": top_k, "seed": seed},
-    )
-    scoring = scoring_options(task.lang, lowercase, idf, paraphrases)
+    images = runs[0].dataset(data).split(split)
+    request = Request.resolve([one.best() for one in runs], images, lang, without, options)
+    images, lang = request.task.captioned(images), request.task.lang
+    scoring = scoring_options(lang, lowercase, idf, paraphrases)
+    references = ReferenceSet(images.ids, images.captions(lang), lang, scoring)
     texts, sheet = evaluate_split(
-        [one.best() for one in runs],
-        images,
-        ReferenceSet(images.ids, images.captions(task.lang), task.lang, scoring),
-        Request(search, task.lang, without, controls),
-        names,
-        Path(out) if out else None,
+        request, images, references, names, controls, Path(out) if out else None
     )
     if per_image:
         hosts.on_lead(write_json, Path(per_image), sheet.per_image(texts))

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from mmcap.base import devices, hosts
+from mmcap.base.arguments import checked
 from mmcap.base.console import note
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, is_vacant
-from mmcap.config.keys import Config, flatten
+from mmcap.base.process import configure
+from mmcap.config.effects import flatten
+from mmcap.config.keys import Config
 from mmcap.config.loading import Overrides, locate, parse_overrides
 from mmcap.data.store import Dataset
-from mmcap.decoding.decoder import Search
 from mmcap.experiments.measure import measure
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Cell, Study, grid, load_study
@@ -24,12 +26,6 @@ from mmcap.metrics.scoring import choose, warn_of_failures
 from mmcap.runs.run import Run
 from mmcap.training.resuming import check_same
 from mmcap.training.train import Job, train_runs
-
-
-def _decisive(config: Config) -> dict[str, Any]:
-    """The keys on which scores depend."""
-    idle = ("decode.batch_size", "train.loader", "train.tensorboard")
-    return {key: value for key, value in flatten(config).items() if key not in idle}
 
 
 class _Runner:
@@ -68,13 +64,11 @@ class _Runner:
         return self._out / "scores" / f"{cell.name}.json"
 
     def _measure(self, cell: Cell, run: Run) -> Outcome:
-        references, request = (
-            self._references[run.config.language],
-            Request(Search(run.config.decode)),
-        )
+        references = self._references[run.config.language]
+        request = Request.resolve([run.best()], self._split)
         scoring = replace(self._study, metrics=self.metrics)
         out = run.path / f"captions-{self._split.name}.json"
-        outcome, _ = measure(run.best(), self._split, references, request, scoring, out)
+        outcome, _ = measure(request, self._split, references, scoring, out)
         return replace(outcome, path=self._path(cell))
 
     def _has_control(self, stored: Outcome, name: str) -> bool:
@@ -90,7 +84,8 @@ class _Runner:
         stored = Outcome.load(self._path(cell))
         check_same(stored, cell.config, self._data.fingerprint)
         if (
-            (_decisive(stored.config), stored.split) == (_decisive(cell.config), self._split.name)
+            flatten(stored.config, "in_scores") == flatten(cell.config, "in_scores")
+            and stored.split == self._split.name
             and all(stored.scores.get(metric) is not None for metric in self.metrics)
             and all(self._has_control(stored, name) for name in self._study.controls)
         ):
@@ -108,6 +103,7 @@ class _Runner:
         return [found[cell.name] for cell in cells]
 
 
+@checked
 def ablate(
     study: PathLike,
     data: PathLike,
@@ -117,11 +113,26 @@ def ablate(
     seeds: Sequence[int] | None = None,
     together: bool | None = None,
 ) -> list[dict[str, Any]]:
-    """Train and score every system of a study for every seed, and write its tables into `out`.
+    """Train and score every system of a study with every seed. This calls `mmcap.configure`.
 
-    Runs that are scored are skipped, and broken ones resumed. `overrides` apply to every config.
-    `together` trains a system's seeds in one program, which is the default on an accelerator.
-    Returns the rows of `results.csv`.
+    Args:
+        study: A YAML file or a shipped name, such as "studies/elliott".
+        data: The data set.
+        out: The study's folder, which gets the runs and the tables. Runs that are already scored
+            are skipped, and unfinished ones are resumed.
+        overrides: Config keys for every run, as a dict or as "KEY=VALUE" strings.
+        seeds: Seeds to use in place of the study's.
+        together: Whether to train a system's seeds in one program. The default is to do so on a
+            GPU or TPU.
+
+    Returns:
+        The rows of `results.csv`.
+
+    >>> from pathlib import Path
+    >>> _ = Path("study.yaml").write_text("{systems: {mlm: elliott/mlm}, metrics: [cider]}")
+    >>> small = {"model.hidden": 8, "train.max_epochs": 1}
+    >>> [row["system"] for row in ablate("study.yaml", "data", "study", small, seeds=[0])]
+    ['mlm']
     """
     path, dataset, out = locate(study), Dataset(data), Path(out)
     loaded = load_study(path, {} if seeds is None else {"seeds": list(seeds)})
@@ -129,7 +140,7 @@ def ablate(
     if not (is_vacant(out) or (out / "runs").is_dir() or (out / "scores").is_dir()):
         raise MmcapError(f"{out} exists and holds no study. Choose another --out.")
     runner = _Runner(loaded, cells, dataset, out)
-    devices.configure()
+    configure()
     together = not devices.on_cpu() if together is None else together
     batches: dict[tuple[str, str, int | None], list[Cell]] = {}
     for cell in cells:

@@ -5,8 +5,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, is_vacant, read_json
+from mmcap.base.process import configure
 from mmcap.data.store import Dataset
 from mmcap.evaluation.evaluate import evaluate
 from mmcap.experiments.scenes import write_scenes
@@ -41,11 +43,20 @@ def _try(config: str, lang: str, folder: Path) -> dict[str, Any]:
     return {"config": config, "lang": lang, "scores": scores, "samples": samples}
 
 
+@checked
 def demo(out: PathLike | None = None) -> list[dict[str, Any]]:
-    """Train on generated scenes, and return each model's test scores and a few of its captions.
+    """Train both papers' models on generated scenes. This calls `mmcap.configure`.
 
-    The scenes, the data set and the runs are kept in `out`, if it is given.
+    Args:
+        out: A folder to keep the scenes, the data set and the runs in.
+
+    Returns:
+        For each model, its "config", "lang", test "scores" and a few "samples".
+
+    >>> [model["config"] for model in demo()]  # doctest: +SKIP
+    ['elliott/mlm', 'mat/mat_adam']
     """
+    configure()
     if out is not None and not is_vacant(Path(out)):
         raise MmcapError(f"{out} exists. Choose another --out.")
     with TemporaryDirectory() if out is None else nullcontext(out) as name:

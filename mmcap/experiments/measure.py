@@ -12,29 +12,26 @@ from mmcap.experiments.study import Scoring
 from mmcap.inference.request import Request
 from mmcap.metrics.references import ReferenceSet
 from mmcap.runs.history import best_epoch
-from mmcap.runs.run import Trained
-from mmcap.runs.tasks import task_for
 
 
 def measure(
-    trained: Trained,
+    request: Request,
     split: Split,
     references: ReferenceSet,
-    request: Request,
     scoring: Scoring,
     out: Path | None = None,
 ) -> tuple[Outcome, list[str]]:
     """The run's scores, and its captions, which also go to `out`."""
-    run, job = trained.run, ([trained], split, references)
-    texts, report = evaluate_split(*job, request, scoring.metrics, out)
+    run, task = request.models[0].run, request.task
+    texts, report = evaluate_split(request, split, references, scoring.metrics, out=out)
     for metric, cause in report.failures.items():
         warn(f"{run.path}: {metric} failed: {cause}")
-    task = task_for(run.config, split, request.lang, request.without)
     controls: dict[str, Any] = dict.fromkeys(scoring.controls)
     for name in controls:
-        spoilt = replace(request, controls=scoring.control(name)[1])
-        if not spoilt.controls.unread(run, task):
-            controls[name] = evaluate_split(*job, spoilt, [scoring.control_metric])[1].scores()
+        _, control = scoring.control(name)
+        if not control.unread(run, task):
+            _, sheet = evaluate_split(request, split, references, [scoring.control_metric], control)
+            controls[name] = sheet.scores()
     history = run.history()
     training = {
         "epochs": len(history),

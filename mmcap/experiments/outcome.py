@@ -10,7 +10,8 @@ import numpy as np
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import staged
 from mmcap.base.stored import read_versioned, write_versioned
-from mmcap.config.keys import Config, flatten
+from mmcap.config.effects import flatten
+from mmcap.config.keys import Config
 from mmcap.config.loading import from_keys
 
 VERSION = 1

@@ -14,7 +14,7 @@ from mmcap.config.keys import STRICT, Config
 from mmcap.config.loading import dotted, load_config, locate
 from mmcap.data.store import Dataset
 from mmcap.evaluation.controls import Controls
-from mmcap.models import declared_inputs
+from mmcap.models.registry import declared_inputs
 from mmcap.runs.feature_checks import feature_widths
 from mmcap.training.languages import resolve, source_config
 
@@ -46,9 +46,11 @@ class Scoring:
         """A control's title, and what it does."""
         shuffle = name.removeprefix("masked").lstrip("+") or None
         mask = self.mask_source if name.startswith("masked") else None
-        parts = [f"{self.mask_source:.0%} masked"] * bool(mask) + [f"shuffled {shuffle}"] * bool(
-            shuffle
-        )
+        parts = []
+        if mask:
+            parts.append(f"{mask:.0%} masked")
+        if shuffle:
+            parts.append(f"shuffled {shuffle}")
         return f"{self.control_metric} ({', '.join(parts)})", Controls(shuffle, mask)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, as_paths, check_output
 from mmcap.inference.load import load
-from mmcap.runs.ensemble import Runs
+from mmcap.runs.ensemble import RunNames
 from mmcap.vision.photos import photos_in
 
 
@@ -24,21 +25,34 @@ def _picture_paths(photos: Sequence[Path], folder: Path, overwrite: bool) -> lis
     return paths
 
 
+@checked
 def caption(
     photos: PathLike | Iterable[PathLike],
     *,
-    model: Runs = "captioner",
+    model: RunNames = "captioner",
     backbone: PathLike | None = None,
     detector: PathLike | None = None,
     pictures: PathLike | None = None,
     overwrite: bool = False,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Caption photographs and folders of them, giving `{"image", "lang", "caption"}` for each.
+    """Caption photographs.
 
-    One that cannot be read has an `error` in place of a `caption`. `pictures` is a folder that
-    gets, for each photograph, a picture of the box that each word attended to. `model`, `backbone`
-    and `detector` are the arguments of `load`, and the `options` those of its `describe`.
+    Args:
+        photos: A photograph or a folder, or a list of them.
+        model: A shipped model's name or a run's folder. A list of them is an ensemble.
+        backbone: A folder with the backbone's weights, as in `load`.
+        detector: A folder with the detector's weights, as in `load`.
+        pictures: A folder for pictures that show the box which each word attended to most.
+        overwrite: Whether those pictures may exist.
+        options: `lang`, `source` and the decoding options, as in `Model.caption`.
+
+    Returns:
+        A dict for each photograph, with "image", "lang" and "caption". For a photograph that
+        cannot be read, it has "error" in place of "caption".
+
+    >>> caption("photo.jpg")[0]["caption"]  # doctest: +SKIP
+    'A small dog is jumping over a hurdle.'
     """
     paths = [
         one for path in as_paths(photos) for one in (photos_in(path) if path.is_dir() else [path])

@@ -1,38 +1,38 @@
 """Captioning every image of a split."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from mmcap.base import devices, hosts
 from mmcap.base.console import note, progress_bar
-from mmcap.base.errors import MmcapError
-from mmcap.base.schema import validate
-from mmcap.config.keys import Config, DecodeConfig, Sampling, flatten
-from mmcap.config.loading import from_keys
-from mmcap.data.batches import Batch, Columns, common_width, in_batches
-from mmcap.decoding.decoder import Search, decode
+from mmcap.data.batches import FILLER, Arrays, SplitInputs, by_length
+from mmcap.decoding import Decoded, DecodeOptions, decode, precompute
+from mmcap.decoding.sampling import draws_shape
 from mmcap.models.base import Captioner
 from mmcap.runs.run import Trained
-from mmcap.text.vocabulary import BOS, EOS, Vocabulary
-
-Options = Mapping[str, float | None]
+from mmcap.text.vocabulary import EOS, Vocabulary
 
 # Enough rows for a CPU's matmuls to run at full speed, and few enough for logits to stay in cache.
 _HYPOTHESES_AT_ONCE, _MOST_SLOTS = 240, 96
+# These bound a batch's memory: its hypotheses, the tokens that they hold, and its source tokens.
+_MOST_HYPOTHESES, _MOST_TOKENS, _MOST_SOURCE_TOKENS = 1 << 14, 1 << 22, 1 << 15
+
+_precompute = jax.jit(precompute, static_argnums=0)
 
 
 class Member(NamedTuple):
     """A model, alone or in an ensemble, with its inputs for a split."""
 
     trained: Trained
-    columns: Columns
+    inputs: SplitInputs
 
 
 @dataclass(frozen=True)
@@ -52,46 +52,33 @@ class Caption:
     attention: Attended | None
 
 
-def search_for(config: Config, settings: Options, sampling: Options | None = None) -> Search:
-    """The config's search, with the options that are not None. One of `sampling` turns that on."""
-    given = {f"decode.{name}": value for name, value in settings.items() if value is not None}
-    search = Search(from_keys(flatten(config) | given, "decoding options").decode)
-    if not (
-        drawn := {name: value for name, value in (sampling or {}).items() if value is not None}
-    ):
-        return search
-    if given.get("decode.beam", 1) != 1:
-        raise MmcapError("--temperature, --top-k and --seed are for sampling. Leave out --beam.")
-    return replace(search, sampling=validate(Sampling, drawn, "sampling options"))
+def _width(options: DecodeOptions) -> int:
+    """The number of hypotheses that the search keeps for each image."""
+    return max(options.beam, options.hypotheses)
 
 
 @cache
-def _tables(model: Captioner) -> Callable[[Any], Any]:
-    return jax.jit(model.for_search)
+def _compiled(models: tuple[Captioner, ...]) -> Callable[[Any, Any], Any]:
+    def run(shared: tuple[Any, DecodeOptions], batch: Any) -> Decoded:
+        (params, options), (inputs, draws), slots = shared, batch, None
+        if devices.on_cpu():
+            slots = min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / _width(options)))
+        found = decode(models, params, inputs, options, draws=draws, slots=slots)
+        # Without its scores, greedy search needs no softmax.
+        return found if options.n_best else found._replace(scores=jnp.zeros_like(found.scores))
 
-
-@cache
-def _compiled(models: tuple[Captioner, ...], search: Search) -> Callable[[Any, Any], Any]:
-    slots, hypotheses = None, (search.n_best or 1) if search.sampling else search.settings.beam
-    if devices.on_cpu():
-        slots = min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / hypotheses))
-    return devices.map_rows(partial(decode, models, search, slots))
+    return devices.map_rows(run)
 
 
 def searcher(
-    members: Sequence[Trained], search: Search
-) -> Callable[[Sequence[Batch], np.ndarray | None], dict[str, Any]]:
+    members: Sequence[Trained], options: DecodeOptions
+) -> Callable[[Sequence[Arrays], np.ndarray | None], Any]:
     """A function from this host's inputs for each member, and any draws, to all hosts' results."""
-    variables = [_tables(member.run.model)(member.params) for member in members]
-    # Neither of these reaches the program, so neither should make it compile again.
-    sampling = search.sampling and replace(search.sampling, seed=0)
-    same = replace(search, settings=replace(search.settings, batch_size=1), sampling=sampling)
-    compiled = _compiled(tuple(member.run.model for member in members), same)
-
-    def run(inputs: Sequence[Batch], draws: np.ndarray | None) -> dict[str, Any]:
-        return compiled(variables, [batch | {"draws": draws} for batch in inputs])
-
-    return run
+    params = [_precompute(member.run.model, member.params) for member in members]
+    # The program reads neither of these, so neither should make it compile again.
+    options = replace(options, batch_size=1, seed=0 if options.samples else None)
+    compiled = _compiled(tuple(member.run.model for member in members))
+    return lambda inputs, draws: compiled((params, options), (list(inputs), draws))
 
 
 def _by_word(vocabulary: Vocabulary, ids: list[int]) -> Float[np.ndarray, "words tokens"]:
@@ -110,58 +97,72 @@ def _attended(
     return Attended(weights[:, :items], on_source, vocabulary.decode(source).split())
 
 
-def _caption(vocabulary: Vocabulary, found: dict[str, Any], items: int) -> Caption:
-    tokens, attended = found["tokens"].tolist(), None
+def _caption(
+    vocabulary: Vocabulary, found: Decoded, n_best: int, items: int, source: list[int]
+) -> Caption:
+    tokens, attended = found.tokens.tolist(), None
     texts = list(map(vocabulary.decode, tokens))
-    scores = [] if found["scores"] is None else found["scores"].tolist()
-    if found["attention"] is not None:
-        source = found["source"].tolist() if "source" in found else []
-        attended = _attended(vocabulary, tokens[0], found["attention"][0], items, source)
-    others = [(text, score) for text, score in zip(texts, scores, strict=False) if score > -np.inf]
+    if found.attention is not None:
+        attended = _attended(vocabulary, tokens[0], np.asarray(found.attention), items, source)
+    scored = zip(texts, found.scores.tolist()[:n_best], strict=False)
+    others = [(text, score) for text, score in scored if score > -np.inf]
     return Caption(texts[0], EOS in tokens[0], others, attended)
 
 
-def _draws(search: Search, images: np.ndarray) -> np.ndarray | None:
-    """Each image has its own, so its samples do not depend on the batch."""
-    if search.sampling is None:
+def _draws(options: DecodeOptions, images: np.ndarray) -> np.ndarray | None:
+    """Each image has its own random numbers, so its samples do not depend on the batch."""
+    if options.seed is None:
         return None
-    shape, seed = (search.n_best or 1, search.settings.max_length, 2), search.sampling.seed
-    return np.stack([np.random.default_rng([seed, n]).random(shape, np.float32) for n in images])
+    generators = (np.random.default_rng([options.seed, max(0, image)]) for image in images)
+    return np.stack([random.random(draws_shape(options), np.float32) for random in generators])
 
 
-def note_cut_off(captions: Sequence[Caption], settings: DecodeConfig) -> None:
+def note_cut_off(captions: Sequence[Caption], options: DecodeOptions) -> None:
     if cut := sum(not caption.ended for caption in captions):
-        note(f"{cut:,} of {len(captions):,} captions were cut off at {settings.max_length} tokens")
-
-
-def caption_all(members: Sequence[Member], search: Search) -> list[Caption]:
-    beam, (trained, columns) = search.settings.beam, members[0]
-    if search.n_best is not None and (
-        search.n_best < 1 or (search.n_best > beam and not search.sampling)
-    ):
-        raise MmcapError(f"--n-best must be from 1 to the beam, {beam}. Raise --beam.")
-    if search.attention and len(members) > 1:
-        raise MmcapError("an ensemble has no single attention. Leave out --attention.")
-    if search.attention and not trained.run.model.attends:
-        raise MmcapError(
-            f"{trained.run.path} has no attention. Leave out --attention or --pictures."
+        note(
+            f"{cut:,} of {len(captions):,} captions were cut off at {options.max_length} tokens. "
+            "--max-length raises that limit."
         )
-    run = searcher([member.trained for member in members], search)
-    lengths = np.max([member.columns.source_lengths for member in members], axis=0)
-    size = min(devices.padded_rows(search.settings.batch_size), devices.common_rows(len(lengths)))
-    items, captions = columns.items * columns.sees, {}
+
+
+def _batch_size(options: DecodeOptions, images: int) -> int:
+    hypotheses = min(_MOST_HYPOTHESES, _MOST_TOKENS // options.max_length)
+    rows = min(options.batch_size, max(1, hypotheses // _width(options)))
+    return min(devices.padded_rows(rows), devices.common_rows(images))
+
+
+def caption_all(members: Sequence[Member], options: DecodeOptions) -> list[Caption]:
+    (trained, first), search = members[0], searcher([one.trained for one in members], options)
+    lengths = np.max([member.inputs.source_lengths for member in members], axis=0)
+    size, items = _batch_size(options, len(lengths)), first.items * first.task.sees
+    budget = _MOST_SOURCE_TOKENS if lengths.any() else np.iinfo(np.int64).max
+    captions = {}
     with progress_bar() as bar:
         task = bar.add_task("decoding", total=len(lengths), rate="")
-        for rows in in_batches(np.argsort(lengths, kind="stable"), size):
-            real = rows[rows >= 0]
-            share, words = np.maximum(hosts.own_share(rows), 0), common_width(lengths[real].max())
-            first = {"tokens": np.full((len(share), 1), BOS, np.int32)}
-            inputs = [c.gather(share, c.common_items, words=words) | first for _, c in members]
-            found = run(inputs, _draws(search, share))
-            if search.attention and "source" in inputs[0]:
-                found["source"] = hosts.joined(inputs[0]["source"])
-            for row, image in enumerate(real):
-                own = {name: x if x is None else x[row] for name, x in found.items()}
-                captions[image] = _caption(trained.run.vocabulary, own, items[image])
+        for rows, words in by_length(lengths, size, budget, jax.device_count()):
+            share = hosts.own_share(rows)
+            batches = [own.gather(share, own.common_items, words=words) for _, own in members]
+            found = search(batches, _draws(options, share))
+            sources = np.zeros((len(rows), 0), int)
+            if options.attention and "source" in batches[0]:
+                sources = hosts.joined(batches[0]["source"])
+            for row, image in enumerate(rows[rows != FILLER]):
+                own = Decoded._make(x if x is None else x[row] for x in found)
+                source = sources[row].tolist()
+                captions[image] = _caption(
+                    trained.run.vocabulary, own, options.n_best or 0, items[image], source
+                )
             bar.update(task, completed=len(captions))
     return [captions[image] for image in range(len(lengths))]
+
+
+def described(caption: Caption, inputs: SplitInputs, row: int) -> dict[str, Any]:
+    """A caption as plain values, with whatever was asked for beside it."""
+    result: dict[str, Any] = {"caption": caption.text}
+    if caption.alternatives:
+        result["n_best"] = [{"caption": text, "score": x} for text, x in caption.alternatives]
+    if (attended := caption.attention) is not None and inputs.task.sees:
+        result |= {"attention": attended.items.tolist(), "objects": inputs.describe_objects(row)}
+    if attended is not None and "source" in inputs.task.inputs:
+        result |= {"source_attention": attended.source.tolist(), "source": attended.source_words}
+    return result

@@ -1,5 +1,6 @@
 """A run's whole search as a `jax.export` artifact, which needs only JAX and flatbuffers."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -7,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, is_vacant, staged
 from mmcap.base.stored import write_versioned
-from mmcap.data.batches import FEATURES
-from mmcap.decoding.decoder import Search, decode
-from mmcap.inference.captions import search_for
+from mmcap.config.decoding import resolve_options, takes_decode_options
+from mmcap.data.task import FEATURES, Task
+from mmcap.decoding import DecodeOptions, decode
 from mmcap.models.base import Params
 from mmcap.runs.run import SUBWORDS, Run, open_run
-from mmcap.runs.tasks import Task, task_for
+from mmcap.runs.tasks import resolve_task
 from mmcap.text.subwords import Subwords
 from mmcap.text.vocabulary import BOS, EOS, PAD
 
@@ -57,59 +59,69 @@ def _inputs(run: Run, lang: str, given: dict[str, Array]) -> dict[str, Array]:
     """What the run's model reads, from raw features and source tokens."""
     batch = next(iter(given.values())).shape[0]
     inputs = given | {
-        name: given[name] / run.marker.scale for name in FEATURES & run.widths.keys() & given.keys()
+        name: given[name] / run.metadata.scale
+        for name in FEATURES & run.widths.keys() & given.keys()
     }
     inputs["language"] = jnp.full((batch,), run.config.targets.index(lang))
     if "source" in run.widths.keys() & given.keys():
         inputs["source"] = _ended(given["source"])
-    inputs["tokens"] = jnp.full((batch, 1), BOS)
     if source := run.source:
         read = _inputs(source, source.config.language, given)
-        read["tokens"] = jnp.concatenate([read["tokens"], given["source"]], axis=1)
-        hidden: Any = source.model.apply({"params": _constants(source)}, read, method="read")
-        inputs["source_vector"] = hidden[(given["source"] != PAD).sum(axis=1), jnp.arange(batch)]
+        read["tokens"] = jnp.concatenate([jnp.full((batch, 1), BOS), given["source"]], axis=1)
+        outputs: Any = source.model.apply({"params": _constants(source)}, read, method="outputs")
+        last = (given["source"] != PAD).sum(axis=1)
+        inputs["source_vector"] = outputs.hidden[jnp.arange(batch), last]
     return inputs
 
 
-def _serialised(run: Run, task: Task, search: Search) -> bytearray:
-    def best(given: dict[str, Array]) -> Any:
-        variables = run.model.for_search(_constants(run))
-        found: Any = decode(
-            [run.model], search, None, [variables], [_inputs(run, task.lang, given)]
-        )
-        return found["tokens"][:, 0]
+def _serialised(run: Run, task: Task, options: DecodeOptions) -> bytearray:
+    def best(given: dict[str, Array]) -> Array:
+        inputs = _inputs(run, task.lang, given)
+        return decode(run.model, _constants(run), inputs, options).tokens[:, 0]
 
     return jax.export.export(jax.jit(best), platforms=_PLATFORMS)(_arguments(run, task)).serialize()
 
 
+@checked
+@takes_decode_options("sampling", "output", "batch")
 def export(
     run: PathLike,
     out: PathLike,
     *,
     lang: str | None = None,
     without: str | None = None,
-    beam: int | None = None,
-    length_penalty: float | None = None,
-    no_repeat: int | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Write `search.jax`, which maps a batch of any size to token ids, and `export.json`.
+    """Write a run's whole search as `search.jax`, which maps a batch of any size to token ids.
 
-    Returns what that JSON file holds: the inputs' shapes, the tokens and the search's settings.
-    The options are those of `generate`.
+    Args:
+        run: A run's folder or a shipped model's name.
+        out: The folder to write.
+        lang: The language to write, if the model knows several.
+        without: "image" or "source", to withhold that input from a model that reads both.
+        options: The search's fields of `DecodeOptions`. They are fixed in the artifact.
+
+    Returns:
+        The content of `export.json`: the inputs' shapes, the tokens and every decoding option.
+
+    >>> description = export("run", "exported", no_repeat=2)
+    >>> list(description["inputs"]), description["options"]["no_repeat"]
+    (['image'], 2)
     """
     if not is_vacant(Path(out)):
         raise MmcapError(f"{out} exists. Choose another --out.")
     opened = open_run(run)
-    task = task_for(opened.config, None, lang, without)
-    options = {"beam": beam, "length_penalty": length_penalty, "no_repeat": no_repeat}
-    search = search_for(opened.config, options)
+    task = resolve_task(opened.config, None, lang, without)
+    search = resolve_options(opened.config.decode, options)
     description = {
         "inputs": {
             name: {"shape": list(map(str, array.shape)), "dtype": array.dtype.name}
             for name, array in _arguments(opened, task).items()
         },
-        "beam": search.settings.beam,
-        "length_penalty": search.settings.length_penalty,
+        "beam": search.beam,
+        "length_penalty": search.length_penalty,
+        "options": asdict(search),
+        "without": without,
         "language": task.lang,
         "tokens": opened.vocabulary.tokens,
     }

@@ -1,97 +1,78 @@
 """Writing a run's captions for a split."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mmcap.base import hosts
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, check_output, read_aligned
-from mmcap.data.batches import Columns
-from mmcap.evaluation.controls import with_sources
-from mmcap.inference.captions import Caption, caption_all, note_cut_off, search_for
+from mmcap.config.decoding import takes_decode_options
+from mmcap.inference.captions import caption_all, described, note_cut_off
 from mmcap.inference.request import Request
 from mmcap.ingest.results import write_results
-from mmcap.runs.ensemble import Runs, open_runs
-from mmcap.runs.tasks import task_for
+from mmcap.runs.ensemble import RunNames, open_runs
 
 
-def described(caption: Caption, columns: Columns, row: int) -> dict[str, Any]:
-    """A caption as plain values, with whatever was asked for beside it."""
-    result: dict[str, Any] = {"caption": caption.text}
-    if caption.alternatives:
-        result["n_best"] = [{"caption": text, "score": x} for text, x in caption.alternatives]
-    if (attended := caption.attention) is not None and columns.sees:
-        result |= {"attention": attended.items.tolist(), "objects": columns.describe_objects(row)}
-    if attended is not None and "source" in columns.inputs:
-        result |= {"source_attention": attended.source.tolist(), "source": attended.source_words}
-    return result
-
-
+@checked
+@takes_decode_options()
 def generate(
-    run: Runs,
+    run: RunNames,
     split: str,
     out: PathLike | None = None,
     *,
     data: PathLike | None = None,
     lang: str | None = None,
     without: str | None = None,
-    beam: int | None = None,
-    length_penalty: float | None = None,
-    no_repeat: int | None = None,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    seed: int | None = None,
-    batch_size: int | None = None,
-    n_best: int | None = None,
-    attention: bool = False,
     sources: PathLike | None = None,
     overwrite: bool = False,
+    **options: Any,
 ) -> list[dict[str, Any]]:
-    """Caption a split, returning `{"image_id", "caption"}` for each image in the source's order.
+    """Caption a split with a run's best checkpoint.
 
-    `run` is a folder or a shipped name, or several for an ensemble. `out` takes the captions as
-    COCO results JSON, or a line each if it ends in `.txt`. `lang` picks among the run's languages,
-    and `without` ("image" or "source") withholds an input. `no_repeat` blocks repeated n-grams of
-    that length. Any of `temperature`, `top_k` and `seed` samples in place of searching.
+    Args:
+        run: A run's folder or a shipped model's name. A list of them is an ensemble.
+        split: The split's name.
+        out: A file to write: COCO results JSON or, if it ends in `.txt`, a line for each image.
+        data: A data set other than the one that the run was trained on.
+        lang: The language to write, if the model knows several.
+        without: "image" or "source", to withhold that input from a model that reads both.
+        sources: A text file with a new source sentence for each image.
+        overwrite: Whether `out` may exist.
+        options: The fields of `DecodeOptions`. Those that are None come from the run's config.
 
-    `n_best` adds the best hypotheses, or that many samples, with their scores. `attention` adds
-    each word's weights over the image's objects and, last, the whole image, and over any source
-    words. `sources` is a text file with a new source sentence for each image.
+    Returns:
+        A dict for each image, in the split's order, with its "image_id" and "caption". `n_best`
+        and `attention` add further keys.
+
+    >>> results = generate("run", "test", beam=3)
+    >>> len(results), sorted(results[0])
+    (21, ['caption', 'image_id'])
     """
     if out is not None:
         check_output(Path(out), overwrite)
-        if Path(out).suffix.lower() == ".txt" and (n_best or attention):
+        if Path(out).suffix.lower() == ".txt" and (
+            options.get("n_best") or options.get("attention")
+        ):
             raise MmcapError(
                 "a .txt file holds captions only. Use .json for --n-best and --attention."
             )
     runs = open_runs(run)
-    config, images = runs[0].config, runs[0].dataset(data).split(split)
-    task = task_for(config, None, lang, without)
-    if sources is not None:
-        if task.source is None:
-            raise MmcapError(
-                f"{runs[0].path} reads no source sentence when it writes {task}. "
-                "Leave out --sources."
-            )
+    images, source = runs[0].dataset(data).split(split), runs[0].config.data.source
+    if sources is not None and source is not None:
         lines = read_aligned(Path(sources), len(images), f"the {split} split")
-        images = with_sources(images, task.source, [[line] for line in lines])
-    search = search_for(
-        config,
-        {
-            "beam": beam,
-            "length_penalty": length_penalty,
-            "no_repeat": no_repeat,
-            "batch_size": batch_size,
-        },
-        {"temperature": temperature, "top_k": top_k, "seed": seed},
-    )
-    request = Request(replace(search, n_best=n_best, attention=attention), task.lang, without)
-    members = [request.member(one.best(), images, config.seed) for one in runs]
-    captions = caption_all(members, request.search)
-    note_cut_off(captions, search.settings)
+        images = images.with_captions(source, [[line] for line in lines])
+    request = Request.resolve([one.best() for one in runs], images, lang, without, options)
+    if sources is not None and request.task.source is None:
+        raise MmcapError(
+            f"{runs[0].path} reads no source sentence when it writes {request.task}. "
+            "Leave out --sources."
+        )
+    members = request.members(images)
+    captions = caption_all(members, request.options)
+    note_cut_off(captions, request.options)
     results = [
-        {"image_id": image, **described(caption, members[0].columns, row)}
+        {"image_id": image, **described(caption, members[0].inputs, row)}
         for row, (image, caption) in enumerate(zip(images.ids, captions, strict=True))
     ]
     if out is not None:

@@ -6,25 +6,38 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import jax
+import numpy as np
 from PIL import Image
 
 from mmcap.base import limits
+from mmcap.base.arguments import checked
 from mmcap.base.console import progress_bar
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike
-from mmcap.data.batches import FEATURES
+from mmcap.config.decoding import (
+    DecodeOptions,
+    resolve_options,
+    takes_decode_options,
+    turns_on_sampling,
+)
+from mmcap.data import Batch, Dataset, Vocabulary
+from mmcap.data.batches import common_width
 from mmcap.data.loose import loose_split
 from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe
-from mmcap.data.store import Origin
-from mmcap.inference.captions import caption_all, search_for
-from mmcap.inference.generate import described
+from mmcap.data.store import Origin, Split
+from mmcap.data.task import FEATURES
+from mmcap.inference.captions import caption_all, described
 from mmcap.inference.given import as_item
 from mmcap.inference.request import Request
-from mmcap.runs.ensemble import Runs, open_runs
-from mmcap.runs.tasks import Task, task_for
+from mmcap.inference.run_dataset import RunDataset
+from mmcap.inference.translate import translation_request
+from mmcap.models import Captioner
+from mmcap.runs.ensemble import RunNames, open_runs
+from mmcap.runs.run import Trained
 from mmcap.vision.extractor import Extractor, Found
 
 _AT_ONCE = 1024  # images whose features are in memory
@@ -38,27 +51,130 @@ def _is_single(given: Any) -> bool:
     return _is_photo(given) or isinstance(given, Mapping) or getattr(given, "ndim", 2) != 2
 
 
-class Model:
-    """Made by `mmcap.load`."""
+def _as_list(images: Any) -> list[Any]:
+    if _is_single(images):
+        return [images]
+    if not isinstance(images, Iterable):
+        raise TypeError(f"images must be paths, PIL images or features, not {images!r:.60}.")
+    return list(images)
 
-    def __init__(self, runs: Runs, backbone: PathLike | None, detector: PathLike | None) -> None:
+
+def _sources(source: str | Iterable[str] | None, count: int) -> list[str]:
+    """A sentence for each of so many images, which is empty if there is no source."""
+    sources = [source or ""] * count if isinstance(source, str | None) else list(source)
+    if len(sources) != count:
+        raise MmcapError(f"there are {len(sources):,} sources for {count:,} images.")
+    for sentence in sources:
+        limits.check_caption(sentence, "the source")
+    return sources
+
+
+class Model:
+    """A trained model or an ensemble, as `mmcap.load` returns it."""
+
+    def __init__(
+        self, runs: RunNames, backbone: PathLike | None, detector: PathLike | None
+    ) -> None:
         self._runs = open_runs(runs)
         self._backbone, self._detector = (str(x) if x else None for x in (backbone, detector))
-        everyone = [one for run in self._runs for one in (run, run.source) if one]
-        self._widths = {k: n for run in everyone for k, n in run.widths.items() if k in FEATURES}
-        if not self._widths:
-            raise MmcapError(f"{self._runs[0].path} reads no image. Use `mmcap translate`.")
-        self._seeing = next(run for run in everyone if FEATURES & run.widths.keys())
+        self._everyone = [one for run in self._runs for one in (run, run.source) if one]
+        self._widths = {
+            name: width
+            for run in self._everyone
+            for name, width in run.widths.items()
+            if name in FEATURES
+        }
         self._trained = [run.best() for run in self._runs]
 
     @property
+    def _single(self) -> Trained:
+        if len(self._trained) > 1:
+            raise MmcapError("an ensemble has several modules. Load each of its runs alone.")
+        return self._trained[0]
+
+    @property
     def languages(self) -> tuple[str, ...]:
-        """Those that it writes, the default first."""
+        """The languages that it writes, the default first."""
         return self._runs[0].config.targets
+
+    @property
+    def module(self) -> Captioner:
+        """The Flax module."""
+        return self._single.run.model
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A copy of the best epoch's parameters, which you may change or donate."""
+        return jax.tree.map(jax.numpy.array, jax.device_get(self._single.params))
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The vocabulary that it was trained with."""
+        return self._runs[0].vocabulary
+
+    @property
+    def options(self) -> DecodeOptions:
+        """The decoding options of its config."""
+        return resolve_options(self._runs[0].config.decode, {})
+
+    @checked
+    def dataset(
+        self, path: PathLike | None = None, *, lang: str | None = None, without: str | None = None
+    ) -> Dataset:
+        """Open a data set so that its batches are made as in this model's training.
+
+        Args:
+            path: The data set. The default is the one that the model was trained on.
+            lang: The language to write, if the model knows several.
+            without: "image" or "source", to withhold that input from a model that reads both.
+
+        >>> model = load("run")
+        >>> batch = next(model.dataset().batches("train", model.vocabulary, batch_size=8))
+        >>> model.module.apply({"params": model.params}, batch).shape[-1] == len(model.vocabulary)
+        True
+        """
+        return RunDataset(self._single.run, path, lang, without)
+
+    @checked
+    def inputs(
+        self,
+        images: Any = None,
+        *,
+        source: str | Iterable[str] | None = None,
+        lang: str | None = None,
+    ) -> Batch:
+        """Turn images, source sentences or both into one batch for `decoding.decode`.
+
+        The arguments are those of `caption`.
+
+        >>> model = load("translator-en-de")
+        >>> model.inputs(source=["A dog runs.", "Two men sit."])["source"].shape
+        (2, 16)
+        """
+        models = [self._single]
+        if images is None:
+            sentences = [source] if isinstance(source, str) else list(source or ())
+            if not sentences:
+                raise MmcapError("pass images, source sentences or both.")
+            request, split = translation_request(
+                models, _sources(sentences, len(sentences)), lang, {}
+            )
+        else:
+            if not (images := _as_list(images)):
+                raise MmcapError("pass at least one image.")
+            request, items = self._request(lang, source is not None, {}), []
+            for found in self._features(images):
+                if isinstance(found, MmcapError):
+                    raise found
+                items.append(found)
+            split = self._split(items, _sources(source, len(items)), self._origin(images))
+        inputs = request.members(split)[0].inputs
+        words = common_width(inputs.source_lengths.max())
+        return cast(Batch, inputs.gather(np.arange(len(split)), inputs.common_items, words=words))
 
     @cached_property
     def _extractor(self) -> Extractor:
-        run = self._seeing
+        run = next(run for run in self._everyone if FEATURES & run.widths.keys())
         if not (recipe := run.recipe or (Recipe(self._backbone) if self._backbone else None)):
             raise MmcapError(
                 f"{run.path} does not record how its features were made from photographs. Train "
@@ -73,16 +189,29 @@ class Model:
         recipe = replace(recipe, detector=detector, boxes=None)
         return Extractor(recipe, self._backbone, self._detector)
 
-    def _task(self, lang: str | None, sourced: bool) -> Task:
+    def _request(self, lang: str | None, has_source: bool, options: dict[str, Any]) -> Request:
         run = self._runs[0]
-        task = task_for(run.config, None, lang or (run.config.translates_into if sourced else None))
-        if sourced and task.source is None:
+        if not self._widths:
+            raise MmcapError(f"{run.path} reads no image. Use `mmcap translate`.")
+        if lang is None and has_source:
+            lang = run.config.translates_into
+        # The tasks depend only on whether there are features and a source sentence.
+        texts = {run.config.data.source or "": [""]} if has_source else {}
+        like = loose_split([{"image": np.zeros(1)}], [texts])
+        request = Request.resolve(self._trained, like, lang, None, options)
+        if has_source and request.task.source is None:
             raise MmcapError(
-                f"{run.path} reads no sentence when it writes {task.lang}. Leave out --source."
+                f"{run.path} reads no sentence when it writes {request.task.lang}. "
+                "Leave out --source."
             )
-        if not sourced and task.source and not task.has_both:
-            raise MmcapError(f"{run.path} writes {task}. Pass that sentence with --source.")
-        return task if sourced or not task.source else task.without("source")
+        if not has_source and request.task.source:
+            raise MmcapError(f"{run.path} writes {request.task}. Pass that sentence with --source.")
+        return request
+
+    def _origin(self, images: Sequence[Any]) -> Origin:
+        if images and all(map(_is_photo, images)):
+            return Origin(self._extractor.recipe.name, recipe=self._extractor.recipe)
+        return Origin()
 
     def _features(self, images: Sequence[Any]) -> Iterator[Found]:
         photos = [x if isinstance(x, Image.Image) else Path(x) for x in images if _is_photo(x)]
@@ -94,74 +223,78 @@ class Model:
                 bar.advance(task)
                 yield found
 
-    def _write(
-        self, items: list[Item], texts: list[Any], request: Request, origin: Origin
-    ) -> Iterator[dict[str, Any]]:
+    def _split(self, items: list[Item], sources: Sequence[str], origin: Origin) -> Split:
         if "image" not in self._widths:
             items = [{name: x for name, x in item.items() if name != "image"} for item in items]
-        split = loose_split(items, texts, origin)
-        members = [request.member(one, split, 0) for one in self._trained]
-        for row, caption in enumerate(caption_all(members, request.search)):
-            yield described(caption, members[0].columns, row)
+        lang = self._runs[0].config.data.source
+        return loose_split(items, [{lang: [text]} if lang else {} for text in sources], origin)
 
+    def _describe(
+        self, chunk: list[tuple[Found, str]], request: Request, origin: Origin
+    ) -> Iterator[dict[str, Any]]:
+        """A result for each image of the chunk, whose features or error have been found."""
+        readable = [(item, text) for item, text in chunk if not isinstance(item, MmcapError)]
+        written: Iterator[dict[str, Any]] = iter(())
+        if readable:
+            split = self._split([item for item, _ in readable], [x for _, x in readable], origin)
+            members = request.members(split)
+            captions = enumerate(caption_all(members, request.options))
+            written = (described(caption, members[0].inputs, row) for row, caption in captions)
+        for item, _ in chunk:
+            result = {"error": str(item)} if isinstance(item, MmcapError) else next(written)
+            yield {"lang": request.task.lang, **result}
+
+    @checked
+    @takes_decode_options()
     def describe(
         self,
         images: Any,
         *,
         lang: str | None = None,
         source: str | Iterable[str] | None = None,
-        n_best: int | None = None,
-        attention: bool = False,
-        beam: int | None = None,
-        length_penalty: float | None = None,
-        no_repeat: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        seed: int | None = None,
+        **options: Any,
     ) -> list[dict[str, Any]]:
-        """As `caption`, but a dict for each image, with `lang` and what `generate` gives.
+        """Caption images as `caption` does, but return a dict for each.
 
-        A photograph that cannot be read has an `error` in place of a `caption`.
+        A dict has "lang" and "caption", and the keys that `n_best` and `attention` add. For a
+        photograph that cannot be read, it has "error" in place of "caption".
+
+        >>> import numpy as np
+        >>> (result,) = load("run").describe(np.ones(32), n_best=2)
+        >>> sorted(result), len(result["n_best"])
+        (['caption', 'lang', 'n_best'], 2)
         """
-        images = [images] if _is_single(images) else list(images)
-        sources = [source] * len(images) if isinstance(source, str | None) else list(source)
-        if len(sources) != len(images):
-            raise MmcapError(f"there are {len(sources):,} sources for {len(images):,} images.")
-        for sentence in filter(None, sources):
-            limits.check_caption(sentence, "the source")
-        task, config = self._task(lang, source is not None), self._runs[0].config
-        if n_best and beam is None and (temperature, top_k, seed) == (None, None, None):
-            beam = max(n_best, config.decode.beam)
-        search = search_for(
-            config,
-            {"beam": beam, "length_penalty": length_penalty, "no_repeat": no_repeat},
-            {"temperature": temperature, "top_k": top_k, "seed": seed},
-        )
-        request = Request(replace(search, n_best=n_best, attention=attention), task.lang)
-        recipe = self._extractor.recipe if images and all(map(_is_photo, images)) else None
-        origin = Origin(recipe.name, recipe=recipe) if recipe else Origin()
+        images = _as_list(images)
+        sources = _sources(source, len(images))
+        if options.get("n_best") and options.get("beam") is None and not turns_on_sampling(options):
+            options["beam"] = max(options["n_best"], self._runs[0].config.decode.beam)
+        request, origin = self._request(lang, source is not None, options), self._origin(images)
         results: list[dict[str, Any]] = []
         pairs = zip(self._features(images), sources, strict=True)
         while chunk := list(islice(pairs, _AT_ONCE)):
-            items = [item for item, _ in chunk if not isinstance(item, MmcapError)]
-            texts = [
-                {task.source: [s]} if task.source else {} for x, s in chunk if isinstance(x, dict)
-            ]
-            written = self._write(items, texts, request, origin)
-            for item, _ in chunk:
-                result = {"error": str(item)} if isinstance(item, MmcapError) else next(written)
-                results.append({"lang": task.lang, **result})
-        for found in (x for result in results for x in result.get("objects", ())) if recipe else ():
-            found["name"] = self._extractor.labels.get(str(found["label"]))
+            results += self._describe(chunk, request, origin)
+        if origin.recipe is not None:
+            for found in (one for result in results for one in result.get("objects", ())):
+                found["name"] = self._extractor.labels.get(str(found["label"]))
         return results
 
     def caption(self, images: Any, **options: Any) -> list[str]:
-        """A caption for each image: a path, a PIL image, or features.
+        """Return a caption for each image.
 
-        Features are an image vector, or a dict with the vector as "image" and a row for each of
-        its "objects". A matrix is a vector for each image. `lang` picks the language, and `source`
-        is a sentence to translate, for all images or for each. The decoding options are those of
-        `generate`.
+        Args:
+            images: One image or a list of them. An image is a path, a PIL image, a feature vector,
+                or a dict with the vector as "image" and a matrix of "objects", best first. A
+                matrix alone is a vector for each of several images.
+            options: `lang` is the language to write. `source` is a sentence to translate, for all
+                images or for each. `batch_size` is the most images to decode at once. The other
+                fields of `DecodeOptions` apply too.
+
+        Raises:
+            MmcapError: If a photograph cannot be read.
+
+        >>> import numpy as np
+        >>> len(load("run").caption(np.ones((5, 32)), batch_size=2))
+        5
         """
         results = self.describe(images, **options)
         if errors := [result["error"] for result in results if "error" in result]:
@@ -169,12 +302,22 @@ class Model:
         return [result["caption"] for result in results]
 
 
+@checked
 def load(
-    model: Runs = "captioner", *, backbone: PathLike | None = None, detector: PathLike | None = None
+    model: RunNames = "captioner",
+    *,
+    backbone: PathLike | None = None,
+    detector: PathLike | None = None,
 ) -> Model:
-    """Load a shipped model by name, a run's folder, or several as an ensemble.
+    """Load a trained model.
 
-    Photographs go through the extractor that the run records. `backbone` and `detector` name
-    folders with its weights, for a machine that cannot download them.
+    Args:
+        model: A shipped model's name or a run's folder. A list of them is an ensemble.
+        backbone: A folder with the weights of the backbone that the run records, for a machine
+            that cannot download them.
+        detector: The same for its detector.
+
+    >>> load("captioner").languages
+    ('en', 'de')
     """
     return Model(model, backbone, detector)

@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 
 from mmcap.base import hosts
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, check_output, read_aligned, write_json
 from mmcap.data.batches import Examples
 from mmcap.data.given import match_ids
 from mmcap.data.names import ImageId
-from mmcap.inference.columns import columns_for
 from mmcap.inference.forced import token_log_probs
+from mmcap.inference.inputs import inputs_for
 from mmcap.ingest.results import is_json, read_entries
 from mmcap.runs.run import open_run
-from mmcap.runs.tasks import task_for
+from mmcap.runs.tasks import resolve_task
 from mmcap.text.tokenizer import tokenize
 
 
+@checked
 def logprob(
     run: PathLike,
     captions: PathLike | Iterable[tuple[ImageId, str]],
@@ -33,12 +35,26 @@ def logprob(
     without: str | None = None,
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:
-    """Score captions of a split's images under the run's model, in natural logarithms.
+    """Compute the natural log-probabilities that a run's model gives to captions.
 
-    `captions` are (image id, caption) pairs or COCO results JSON, in which an image may recur, or
-    a text file with a line an image. Each result has the sentence's `logprob`, its `tokens` with
-    EOS, their `token_logprobs`, and the `unknown` words, which were dropped or read as UNK.
-    `lang` and `without` are those of `generate`.
+    Args:
+        run: A run's folder or a shipped model's name.
+        captions: (image id, caption) pairs or a COCO results file, in which an image may recur, or
+            a text file with a line for each image.
+        split: The split that holds the images.
+        out: A JSON file to write the results to.
+        data: A data set other than the one that the run was trained on.
+        lang: The captions' language, if the model knows several.
+        without: "image" or "source", to withhold that input from a model that reads both.
+        overwrite: Whether `out` may exist.
+
+    Returns:
+        A dict for each caption, with its "logprob", its "tokens" including EOS, their
+        "token_logprobs", and the "unknown" words, which were dropped or read as UNK.
+
+    >>> (result,) = logprob("run", [("scene00620.jpg", "Ein Zebra.")], "test")
+    >>> result["tokens"], result["unknown"]
+    (['ein', '<eos>'], ['zebra'])
     """
     if out is not None:
         check_output(Path(out), overwrite)
@@ -46,6 +62,8 @@ def logprob(
     images, where = opened.dataset(data).split(split), f"the {split} split"
     if not isinstance(captions, str | OsPath):
         origin, entries = "the list of captions", list(captions)
+        if not all(len(pair) == 2 and isinstance(pair[1], str) for pair in entries):
+            raise TypeError("logprob(): captions must be a path, or (image id, caption) pairs.")
     elif is_json(path := Path(captions)):
         origin, entries = str(path), read_entries(path)
     else:
@@ -61,8 +79,8 @@ def logprob(
         examples,
         images=np.array(match_ids([image for image, _ in entries], images.ids, origin, where)),
     )
-    columns = columns_for(opened, images, task_for(opened.config, images, lang, without))
-    log_probs = token_log_probs(opened.best(), columns, examples)
+    inputs = inputs_for(opened, images, resolve_task(opened.config, images, lang, without))
+    log_probs = token_log_probs(opened.best(), inputs, examples)
     results = [
         {
             "image_id": image,

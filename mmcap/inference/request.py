@@ -1,49 +1,65 @@
-"""What a command asks of its models on a split, and the signature that records it."""
+"""What a user asks of one or more models, resolved once into their tasks and decoding options."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from mmcap.base.errors import MmcapError
+from mmcap.base.console import warn
+from mmcap.config.decoding import DecodeOptions, resolve_options
 from mmcap.data.store import Split
-from mmcap.decoding.decoder import Search
-from mmcap.evaluation.controls import Controls
+from mmcap.data.task import MODALITIES, Task
 from mmcap.inference.captions import Member
-from mmcap.inference.columns import columns_for
-from mmcap.runs.ensemble import warn_if_untrained
-from mmcap.runs.run import Trained
-from mmcap.runs.tasks import MODALITIES, task_for
+from mmcap.inference.inputs import inputs_for
+from mmcap.runs.run import Run, Trained
+from mmcap.runs.tasks import resolve_task
+
+
+def warn_if_untrained(run: Run, task: Task) -> None:
+    if run.metadata.tasks and str(task) not in run.metadata.tasks:
+        warn(f"{run.path} was never trained to write {task}. Expect poor captions.")
 
 
 @dataclass(frozen=True)
 class Request:
-    """`lang` and `without` are those of `task_for`."""
+    """The members of an ensemble can read different inputs, so each has a task of its own."""
 
-    search: Search
-    lang: str | None = None
-    without: str | None = None
-    controls: Controls = field(default_factory=Controls)
+    models: Sequence[Trained]
+    tasks: Sequence[Task]
+    options: DecodeOptions
 
-    def member(self, trained: Trained, split: Split, seed: int) -> Member:
-        run = trained.run
-        task = task_for(run.config, split, self.lang, self.without)
-        if unread := self.controls.unread(run, task):
-            raise MmcapError("{} does not read the {}. Leave out {}.".format(run.path, *unread))
-        warn_if_untrained(run, task)
-        return Member(trained, columns_for(run, self.controls.apply(split, task, seed), task))
+    @classmethod
+    def resolve(
+        cls,
+        models: Sequence[Trained],
+        split: Split | None,
+        lang: str | None = None,
+        without: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> "Request":
+        """The first model gives the defaults of the language and the decoding options."""
+        config = models[0].run.config
+        resolved, tasks = resolve_options(config.decode, options or {}), []
+        for model in models:
+            tasks.append(resolve_task(model.run.config, split, lang or config.language, without))
+            warn_if_untrained(model.run, tasks[-1])
+        return cls(models, tasks, resolved)
 
-    def signature(self, members: Sequence[Member], split: Split) -> str:
-        settings, sampling, columns = self.search.settings, self.search.sampling, members[0].columns
-        parts = [f"beam:{settings.beam}", f"length_penalty:{settings.length_penalty:g}"]
-        if sampling is not None:
-            parts = [f"{key}:{x}" for key, x in asdict(sampling).items() if x is not None]
-        parts = [f"split:{split.name}", *parts, f"max_length:{settings.max_length}"]
-        parts += [f"no_repeat:{settings.no_repeat}"] * bool(settings.no_repeat)
-        parts += [f"ensemble:{len(members)}"] * (len(members) > 1)
-        declared = members[0].trained.run.widths
-        parts += [
-            f"without:{name}"
-            for name, own in MODALITIES.items()
-            if own & declared.keys() and not own & columns.inputs
-        ]
-        oracle = split.data.origin.ground_truth_boxes and columns.objects is not None
-        return "|".join(parts) + self.controls.signature + "|boxes:ground-truth" * oracle
+    @property
+    def task(self) -> Task:
+        return self.tasks[0]
+
+    def members(self, split: Split) -> list[Member]:
+        pairs = zip(self.models, self.tasks, strict=True)
+        return [Member(model, inputs_for(model.run, split, task)) for model, task in pairs]
+
+    @property
+    def signature(self) -> str:
+        """How the captions were made, as it stands in the signature of their scores."""
+        parts = [self.options.signature]
+        if len(self.models) > 1:
+            parts.append(f"ensemble:{len(self.models)}")
+        declared = self.models[0].run.widths.keys()
+        for name, inputs in MODALITIES.items():
+            if inputs & declared and not inputs & self.task.inputs:
+                parts.append(f"without:{name}")
+        return "|".join(parts)

@@ -1,5 +1,7 @@
 """The output layer and its loss in one kernel, since the logits are most of a step's memory."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -24,16 +26,16 @@ def smoothing_term(
     bias: Float[Array, " vocabulary"],
     targets: Int[Array, " tokens"],
 ) -> Float[Array, " tokens"]:
-    """The mean of -log p over the vocabulary, less that of the target. It needs no logits."""
+    """The mean of -log p over the vocabulary, minus the target's -log p. It needs no logits."""
     above_mean = (hidden * (kernel[targets] - kernel.mean(axis=0, keepdims=True))).sum(axis=1)
     return above_mean + bias[targets] - bias.mean()
 
 
 def _forward(
-    hidden: Array, kernel: Array, bias: Array, targets: Array
+    hidden: Array, kernel: Array, bias: Array, targets: Array, bfloat16: bool = False
 ) -> tuple[Array, tuple[Array, ...]]:
-    products = matmul(hidden, kernel.T)
-    # A bound on the logits, too high by at most the biases' range, which spares writing them out.
+    products = matmul(hidden, kernel.T, bfloat16)
+    # An upper bound on the logits. Unlike their true maximum, it needs no pass to add the bias.
     peak = products.max(axis=1) + bias.max()
     odds = jnp.exp(products + bias[None] - peak[:, None])
     total = odds.sum(axis=1)
@@ -42,7 +44,9 @@ def _forward(
     return jnp.log(total) + peak - target_logits, (hidden, kernel, targets, odds, total)
 
 
-def _backward(saved: tuple[Array, ...], weights: Array) -> tuple[Array, Array, Array, None]:
+def _backward(
+    bfloat16: bool, saved: tuple[Array, ...], weights: Array
+) -> tuple[Array, Array, Array, None]:
     """The logits' gradient, weights * (odds / total - one_hot), is never built.
 
     Its row scale moves onto the narrow side of each matmul, and the one-hot part becomes a
@@ -50,12 +54,19 @@ def _backward(saved: tuple[Array, ...], weights: Array) -> tuple[Array, Array, A
     """
     hidden, kernel, targets, odds, total = saved
     scale = weights / total
-    d_hidden = matmul(odds, kernel) * scale[:, None] - kernel[targets] * weights[:, None]
-    d_kernel = transposed(matmul(transposed(hidden * scale[:, None]), odds))
+    d_hidden = matmul(odds, kernel, bfloat16) * scale[:, None] - kernel[targets] * weights[:, None]
+    d_kernel = transposed(matmul(transposed(hidden * scale[:, None]), odds, bfloat16))
     d_kernel = d_kernel.at[targets].add(-hidden * weights[:, None])
     d_bias = (scale @ odds).at[targets].add(-weights)
     return d_hidden, d_kernel, d_bias, None
 
 
-token_losses = jax.custom_vjp(plain_token_losses)
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def token_losses(
+    hidden: Array, kernel: Array, bias: Array, targets: Array, bfloat16: bool = False
+) -> Array:
+    """`plain_token_losses`, with a gradient that takes less time and memory."""
+    return plain_token_losses(hidden, kernel, bias, targets)
+
+
 token_losses.defvjp(_forward, _backward)

@@ -1,23 +1,28 @@
-"""Control over the memory layout and precision of matmul operands."""
+"""Control over the memory layout and the precision of a matmul's operands."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
-from mmcap.base import devices
-from mmcap.base.devices import in_memory
 
-BFLOAT16 = "BF16_BF16_F32"  # rounds the operands only; sums stay float32
-IMPOSSIBLE = -1e30  # the logit of padding; -inf could turn to NaN in a matmul
-WORD_BLOCK = 64  # search reads logits in blocks of this many words, so they are padded to it
+def in_memory(x: Array) -> Array:
+    """On a CPU, keep XLA from fusing the computation of x, or its use, into a matmul."""
+    return lax.platform_dependent(
+        x, cpu=lambda x: lax.optimization_barrier(x.ravel()).reshape(x.shape), default=lambda x: x
+    )
 
 
-def matmul(a: Float[Array, "rows inner"], b: Float[Array, "inner columns"]) -> Array:
-    """a @ b. On a CPU, XLA ignores a default precision of bfloat16, so this converts for it.
+def matmul(
+    a: Float[Array, "rows inner"], b: Float[Array, "inner columns"], bfloat16: bool = False
+) -> Float[Array, "rows columns"]:
+    """a @ b. With `bfloat16`, the operands are rounded and the sums stay float32.
 
-    Its bfloat16 kernel is fast for plain layouts only, and fails on some others.
+    XLA's bfloat16 kernel for a CPU is fast for plain layouts only, and fails on some others.
     """
-    if jax.config.values["jax_default_matmul_precision"] != BFLOAT16 or not devices.on_cpu():
+    if not bfloat16:
         return a @ b
     a, b = (in_memory(x.astype(jnp.bfloat16)) for x in (a, b))
     return in_memory(jnp.dot(a, b, precision="default", preferred_element_type=jnp.float32))
@@ -32,13 +37,21 @@ def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns ro
     return in_memory(matrix.T)
 
 
-@jax.custom_vjp
-def product(x: Float[Array, "rows inner"], kernel: Float[Array, "inner columns"]) -> Array:
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def product(
+    x: Float[Array, "rows inner"], kernel: Float[Array, "inner columns"], bfloat16: bool
+) -> Float[Array, "rows columns"]:
     """x @ kernel, whose gradient for the kernel reads x `transposed`."""
-    return matmul(x, kernel)
+    return matmul(x, kernel, bfloat16)
 
 
-product.defvjp(
-    lambda x, kernel: (matmul(x, kernel), (x, kernel)),
-    lambda saved, d: (matmul(d, saved[1].T), matmul(transposed(saved[0]), d)),
-)
+def _forward(x: Array, kernel: Array, bfloat16: bool) -> tuple[Array, tuple[Array, Array]]:
+    return matmul(x, kernel, bfloat16), (x, kernel)
+
+
+def _backward(bfloat16: bool, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    return matmul(cotangent, kernel.T, bfloat16), matmul(transposed(x), cotangent, bfloat16)
+
+
+product.defvjp(_forward, _backward)

@@ -1,48 +1,64 @@
-"""The translator's blocks. Each normalises its input, and its caller adds the result to it."""
+"""The translator's blocks. Each normalises its input first, and is used as a residual branch."""
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Bool, Float, Int
 
-from mmcap.kernels.matmul import IMPOSSIBLE
-from mmcap.models.layers import Carry, Linear, Recurrent
+from mmcap.kernels.top_k import IMPOSSIBLE
+from mmcap.models.layers import Carry, Linear, RnnLayer
 
 
 class FeedForward(nn.Module):
     """W_2 relu(W_1 norm(x)), twice as wide inside."""
 
+    bfloat16: bool = False
+
     @nn.compact
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        inner = Linear(2 * x.shape[-1], name="up")(nn.LayerNorm(name="norm")(x))
-        return Linear(x.shape[-1], name="down")(jax.nn.relu(inner))
+        inner = Linear(2 * x.shape[-1], self.bfloat16, name="up")(nn.LayerNorm(name="norm")(x))
+        return Linear(x.shape[-1], self.bfloat16, name="down")(jax.nn.relu(inner))
 
 
 class Bidirectional(nn.Module):
     """W [LSTM from the left ; LSTM from the right], each half as wide as x."""
+
+    bfloat16: bool = False
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "steps batch hidden"], lengths: Int[Array, " batch"]
     ) -> Float[Array, "steps batch hidden"]:
         steps, batch, hidden = x.shape
-        left, right = (Recurrent(hidden // 2, inner=hidden, name=n) for n in ("left", "right"))
+        left, right = (
+            RnnLayer(hidden // 2, input_width=hidden, bfloat16=self.bfloat16, name=n)
+            for n in ("left", "right")
+        )
         start = (jnp.zeros((batch, hidden // 2)),) * 2
-        # Each sentence is turned round within its own length, so that its padding stays last.
-        turned = (lengths[None] - 1 - jnp.arange(steps)[:, None]) % steps, jnp.arange(batch)[None]
+        # Each sentence is reversed within its own length, so that its padding stays last.
+        reversed_order = (
+            (lengths[None] - 1 - jnp.arange(steps)[:, None]) % steps,
+            jnp.arange(batch)[None],
+        )
         x = nn.LayerNorm(name="norm")(x)
-        both = [left.scan(x, start)[0], right.scan(x[turned], start)[0][turned]]
-        return Linear(hidden, name="out")(jnp.concatenate(both, axis=2))
+        forward, _ = left.scan(x, start)
+        backward, _ = right.scan(x[reversed_order], start)
+        both = [forward, backward[reversed_order]]
+        return Linear(hidden, self.bfloat16, name="out")(jnp.concatenate(both, axis=2))
 
 
-class Recurrence(nn.Module):
+class DecoderLstm(nn.Module):
     """W LSTM(norm(x)), starting from c = W_c summary and h = tanh(c)."""
 
     hidden: int
+    bfloat16: bool = False
 
     def setup(self) -> None:
-        self.norm, self.lstm = nn.LayerNorm(), Recurrent(self.hidden)
-        self.first, self.out = Linear(self.hidden), Linear(self.hidden)
+        self.norm, self.lstm = nn.LayerNorm(), RnnLayer(self.hidden, bfloat16=self.bfloat16)
+        self.first, self.out = (
+            Linear(self.hidden, self.bfloat16),
+            Linear(self.hidden, self.bfloat16),
+        )
 
     def start(self, summary: Float[Array, "batch hidden"]) -> Carry:
         c = self.first(summary)
@@ -65,15 +81,18 @@ class CrossAttention(nn.Module):
 
     hidden: int
     heads: int
+    bfloat16: bool = False
 
     def setup(self) -> None:
         self.norm = nn.LayerNorm()
-        self.query, self.key, self.value, self.out = (Linear(self.hidden) for _ in range(4))
+        self.query, self.key, self.value, self.out = (
+            Linear(self.hidden, self.bfloat16) for _ in range(4)
+        )
 
     def _by_head(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
 
-    def remember(self, items: Float[Array, "batch items hidden"]) -> tuple[Array, Array]:
+    def keys_and_values(self, items: Float[Array, "batch items hidden"]) -> tuple[Array, Array]:
         """The keys and values, by image and head."""
         return self._by_head(self.key(items)), self._by_head(self.value(items))
 

@@ -1,71 +1,70 @@
 """The layers that the models share."""
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float
 
-from mmcap.kernels.lstm import gru_scan, gru_step, lstm_scan, lstm_step, project
+from mmcap.kernels.lstm import lstm_scan, scan
 from mmcap.kernels.matmul import product
+from mmcap.models.cells import gru_step, lstm_step
 
 glorot = nn.initializers.glorot_uniform()
-Carry = tuple[Array, ...]  # (h, c) of an LSTM, (h,) of a GRU
-
-
-def dropout(module: nn.Module, x: Float[Array, "*shape"], rate: float) -> Float[Array, "*shape"]:
-    """Inverted dropout. Random bits are dear, so a unit takes as few as express the rate."""
-    if rate == 0 or not module.has_rng("dropout"):
-        return x
-    width = next((n for n in (1, 2, 4, 8) if (rate * 2**n).is_integer()), 16)
-    shifts = np.arange(0, 32, width, dtype=np.uint32)
-    words = jax.random.bits(module.make_rng("dropout"), (-(-x.size // len(shifts)), 1), jnp.uint32)
-    draws = ((words >> shifts[None]) & (2**width - 1)).ravel()[: x.size].reshape(x.shape)
-    return jnp.where(draws >= int(rate * 2**width), x / (1 - rate), 0)
+Carry = tuple[Array, ...]  # (h, c) of an LSTM, or (h,) of a GRU
 
 
 class Linear(nn.Module):
+    """A linear map without a bias."""
+
     width: int
+    bfloat16: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch width"]:
         kernel = self.param("kernel", glorot, (x.shape[-1], self.width))
-        return product(x.reshape(-1, len(kernel)), kernel).reshape(*x.shape[:-1], self.width)
+        rows = product(x.reshape(-1, len(kernel)), jnp.asarray(kernel), self.bfloat16)
+        return rows.reshape(*x.shape[:-1], self.width)
 
 
-class Recurrent(nn.Module):
-    """One LSTM or GRU layer. Its input is as wide as its state, unless `inner` says otherwise."""
+class RnnLayer(nn.Module):
+    """One LSTM or GRU layer. Its input is as wide as its state, unless `input_width` is set."""
 
     hidden: int
     cell: str = "lstm"
-    inner: int | None = None
+    input_width: int | None = None
+    bfloat16: bool = False
 
     def setup(self) -> None:
-        # An LSTM's forget gate, its second, starts with a bias of 1.
+        # The forget gate, which is an LSTM's second, starts with a bias of 1.
         biases = jnp.array([0.0, 1.0, 0.0, 0.0] if self.cell == "lstm" else [0.0, 0.0, 0.0])
-        shape = (self.hidden, len(biases) * self.hidden)
-        # Glorot's scale for each gate's own square matrix, not for all of them side by side.
+        gates = len(biases) * self.hidden
+        # This is Glorot's scale for each gate's own square matrix, not for all side by side.
         each_gate = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
-        inner = self.inner or self.hidden
-        self.input_kernel = self.param("input_kernel", each_gate, (inner, shape[1]))
-        self.state_kernel = self.param("state_kernel", each_gate, shape)
+        input_width = self.input_width or self.hidden
+        self.input_kernel = self.param("input_kernel", each_gate, (input_width, gates))
+        self.state_kernel = self.param("state_kernel", each_gate, (self.hidden, gates))
         self.bias = self.param("bias", lambda _: jnp.repeat(biases, self.hidden))
 
-    @property
-    def carried(self) -> int:
-        return 2 if self.cell == "lstm" else 1
-
     def project(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch gates"]:
-        return project(x, self.input_kernel, self.bias)
+        """W_x x + b, which is what the input adds to the gates."""
+        rows = x.reshape(-1, x.shape[-1]) @ self.input_kernel + self.bias[None]
+        return rows.reshape(*x.shape[:-1], -1)
 
     def scan(self, x: Float[Array, "steps batch inner"], carry: Carry) -> Carry:
-        """The carry after every step."""
+        """Read a whole sequence, and return the carry after every step."""
+        kernel = self.state_kernel
         if self.cell == "lstm":
-            return lstm_scan(x, self.input_kernel, self.bias, self.state_kernel, *carry)
-        return (gru_scan(self.project(x), self.state_kernel, *carry),)
+            h, c = carry
+            return lstm_scan(x, self.input_kernel, self.bias, kernel, h, c, self.bfloat16)
 
-    def step(self, gates: Float[Array, "*batch gates"], carry: Carry) -> Carry:
-        """One step on an input that is already projected."""
+        def step(h: Array, inputs: Array) -> tuple[Array, Array]:
+            h = gru_step(inputs, kernel, h)
+            return h, h
+
+        _, states = scan(step, carry[0], self.project(x))
+        return (states,)
+
+    def step(self, projected: Float[Array, "*batch gates"], carry: Carry) -> Carry:
+        """Take one step on the result of `project`."""
         if self.cell == "lstm":
-            return lstm_step(gates, self.state_kernel, *carry)
-        return (gru_step(gates, self.state_kernel, *carry),)
+            return lstm_step(projected, self.state_kernel, *carry)
+        return (gru_step(projected, self.state_kernel, *carry),)

@@ -2,14 +2,15 @@
 
     words:     m = sqrt(H) E[s], then for each layer  m += Bidirectional(m)
     features:  m = W_v v, then  m += FeedForward(m)
-    decoder:   x = sqrt(H) E[w] + L[language], then for each layer
-               x += Recurrence(x);  x += CrossAttention(x, norm(m))
+    decoder:   x = sqrt(H) (E[w] + L[language]), then for each layer
+               x += DecoderLstm(x);  x += CrossAttention(x, norm(m))
     output:    p = softmax(W_o norm(x + FeedForward(x)) + b)
 
-One softmax runs over words and features together. What a layer attended to feeds the recurrence
-of the next layer and not its own, so in training all attention runs outside the scans.
+One softmax runs over the words and the features together. A layer's attention feeds the LSTM of
+the next layer and not its own, so in training all attention runs outside the scans.
 """
 
+from dataclasses import KW_ONLY
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -17,31 +18,56 @@ from flax import linen as nn
 from jaxtyping import Array, Bool, Float, Int
 
 from mmcap.base.errors import MmcapError
-from mmcap.config.keys import Config, TranslatorConfig
-from mmcap.models.base import BY_LANGUAGE, Attention, Captioner, Inputs, Memory, State
-from mmcap.models.blocks import Bidirectional, CrossAttention, FeedForward, Recurrence
-from mmcap.models.layers import Linear
+from mmcap.config.models import TranslatorConfig
+from mmcap.data.task import FEATURES
+from mmcap.models.base import BY_LANGUAGE, Attention, Captioner, Memory, State
+from mmcap.models.blocks import Bidirectional, CrossAttention, DecoderLstm, FeedForward
+from mmcap.models.inputs import Inputs, batch_size, require
+from mmcap.models.registry import register
 from mmcap.text.vocabulary import PAD
 
 Items = tuple[Float[Array, "batch items hidden"], Bool[Array, "batch items"]]
 
 
+@register(TranslatorConfig)
 class Translator(Captioner):
-    """The memory is each layer's keys and values. The state is each layer's (h, c).
+    """A model that translates a sentence, captions an image, or reads both.
 
-    The items are the objects, the whole image and their padding, and then the source's tokens.
+    A batch may lack the source sentence or the features. Pass `init` a batch with everything that
+    the model will ever read. The items of its attention are the objects, the whole image and their
+    padding, and then the source's tokens.
+
+    Attributes:
+        heads: The number of attention heads.
+        layers: The depth of the sentence encoder and of the decoder.
+        words: Whether to read the source sentence.
+        objects: Whether to read the objects.
+        image: Whether to read the image vector.
+        language_count: The number of languages to write. The batch's "language" picks one.
+
+    >>> import jax, numpy as np
+    >>> model = Translator(vocabulary_size=50, hidden=8, layers=1)
+    >>> batch = {"source": np.array([[7, 9, 2]]), "tokens": np.array([[1, 5]])}
+    >>> logits, variables = jax.jit(model.init_with_output)(jax.random.key(0), batch)
+    >>> logits.shape
+    (1, 2, 50)
     """
 
-    config: TranslatorConfig
+    _: KW_ONLY
+    dropout: float = 0.3
+    tied: bool = True
+    heads: int = 4
+    layers: int = 2
+    words: bool = True
+    objects: bool = True
+    image: bool = True
+    language_count: int = 1
+
     compile_cost: ClassVar[int] = 6
 
-    @staticmethod
-    def declare_inputs(config: Config) -> frozenset[str]:
-        model = config.model
-        assert isinstance(model, TranslatorConfig)
-        if config.source_model:
-            raise MmcapError("the translator reads the source itself. Remove the key source_model.")
-        reads = {"source": model.words, "objects": model.objects, "image": model.image}
+    @property
+    def reads(self) -> frozenset[str]:
+        reads = {"source": self.words, "objects": self.objects, "image": self.image}
         if not any(reads.values()):
             raise MmcapError("set one of model.words, model.objects and model.image to true.")
         return frozenset({"language", *(name for name, read in reads.items() if read)})
@@ -52,80 +78,96 @@ class Translator(Captioner):
 
     def setup(self) -> None:
         super().setup()
-        hidden, layers, widths = self.config.hidden, range(self.config.layers), dict(self.widths)
+        hidden, layers, bfloat16 = self.hidden, range(self.layers), self.bfloat16
         small = nn.initializers.normal(hidden**-0.5)
         self.embedding = self.param("embedding", small, (self.vocabulary_size, hidden))
-        self.languages = self.param(BY_LANGUAGE, small, (widths["language"], hidden))
-        self.encoder = [Bidirectional() for _ in layers]
-        self.project = {name: Linear(hidden) for name in ("image", "objects")}
-        self.recurrence = [Recurrence(hidden) for _ in layers]
-        self.attention = [CrossAttention(hidden, self.config.heads) for _ in layers]
-        self.refine, self.finish = FeedForward(), FeedForward()
+        self.languages = self.param(BY_LANGUAGE, small, (self.language_count, hidden))
+        self.encoder = [Bidirectional(bfloat16) for _ in layers]
+        self.project_image, self.project_objects = self.linear(), self.linear()
+        self.recurrence = [DecoderLstm(hidden, bfloat16) for _ in layers]
+        self.attention = [CrossAttention(hidden, self.heads, bfloat16) for _ in layers]
+        self.refine, self.finish = FeedForward(bfloat16), FeedForward(bfloat16)
         self.words_norm, self.features_norm, self.output_norm = (nn.LayerNorm() for _ in range(3))
 
-    def _embed(self, tokens: Array) -> Array:
-        return self.embedding[tokens] * self.config.hidden**0.5
+    def _scaled(self, tokens: Array) -> Array:
+        return self.embed(tokens) * self.hidden**0.5
 
-    def _words(self, source: Int[Array, "batch items"]) -> Items:
-        x, present = self._drop(self._embed(source.T)), source != PAD
+    def _words(self, source: Int[Array, "batch items"], train: bool) -> Items:
+        x, present = self.drop(self._scaled(source.T), train), source != PAD
         for layer in self.encoder:
-            x += self._drop(layer(x, present.sum(axis=1)))
+            x += self.drop(layer(x, present.sum(axis=1)), train)
         return self.words_norm(x).swapaxes(0, 1), present
 
-    def _features(self, inputs: Inputs) -> Items:
-        batch, reads = inputs["tokens"].shape[0], dict(self.widths)
-        x, count = jnp.zeros((batch, 1, self.config.hidden)), jnp.zeros((batch, 1), jnp.int32)
-        if "image" in reads:
-            x = self.project["image"](self._drop(jnp.asarray(inputs["image"])))[:, None]
-        if "objects" in reads:
-            objects = self.project["objects"](self._drop(jnp.asarray(inputs["objects"])))
-            count = jnp.asarray(inputs["object_count"])[:, None]
+    def _features(self, inputs: Inputs, train: bool) -> Items:
+        require(inputs, sorted(self.reads & FEATURES))
+        batch = batch_size(inputs)
+        x, count = jnp.zeros((batch, 1, self.hidden)), jnp.zeros((batch, 1), jnp.int32)
+        if self.image:
+            x = self.project_image(self.drop(inputs["image"], train))[:, None]
+        if self.objects:
+            objects = self.project_objects(self.drop(inputs["objects"], train))
+            count = inputs["object_count"][:, None]
             is_object = jnp.arange(objects.shape[1] + 1)[None] < count
             x = jnp.where(is_object[..., None], jnp.concatenate([objects, x], axis=1), x)
-        present = jnp.arange(x.shape[1])[None] < count + ("image" in reads)
-        if "blind" in inputs:
-            present &= ~inputs["blind"][:, None]
-        x = self._drop(x)
-        return self.features_norm(x + self._drop(self.refine(x))), present
+        present = jnp.arange(x.shape[1])[None] < count + int(self.image)
+        if "image_mask" in inputs:
+            present &= inputs["image_mask"][:, None]
+        x = self.drop(x, train)
+        return self.features_norm(x + self.drop(self.refine(x), train)), present
 
-    def encode(self, inputs: Inputs) -> tuple[Memory, State]:
-        given = inputs.keys() & dict(self.widths).keys()
-        parts = [self._features(inputs)] if given & {"image", "objects"} else []
-        parts += [self._words(jnp.asarray(inputs["source"]))] if "source" in given else []
+    def _language(self, inputs: Inputs) -> Float[Array, "batch hidden"]:
+        if self.language_count > 1:
+            require(inputs, ["language"])
+        language = inputs.get("language", jnp.zeros(batch_size(inputs), jnp.int32))
+        return jnp.take(self.languages, language, axis=0) * self.hidden**0.5
+
+    def encode(self, inputs: Inputs, train: bool) -> tuple[Memory, State]:
+        """The memory holds each layer's keys and values, and the state each layer's (h, c)."""
+        given, parts = self.reads & inputs.keys(), []
+        if given & FEATURES:
+            parts.append(self._features(inputs, train))
+        if "source" in given:
+            parts.append(self._words(inputs["source"], train))
+        if not parts:
+            require(inputs, sorted(self.reads - {"language"}))
         items, present = (jnp.concatenate(part, axis=1) for part in zip(*parts, strict=True))
         shares = present / jnp.maximum(present.sum(axis=1, keepdims=True), 1)
-        summary = self._drop((items * shares[..., None]).sum(axis=1))
+        summary = self.drop((items * shares[..., None]).sum(axis=1), train)
         memory = {
-            "layers": [layer.remember(items) for layer in self.attention],
+            "layers": [layer.keys_and_values(items) for layer in self.attention],
             "present": present,
-            "language": self.languages[inputs["language"]] * self.config.hidden**0.5,
+            "language": self._language(inputs),
         }
         return memory, [layer.start(summary) for layer in self.recurrence]
 
-    def _output(self, x: Array) -> Array:
-        return self.output_norm(x + self._drop(self.finish(x)))
+    def _output(self, x: Array, train: bool) -> Array:
+        return self.output_norm(x + self.drop(self.finish(x), train))
 
-    def states(
-        self, memory: Memory, state: State, tokens: Int[Array, "batch steps"]
-    ) -> Float[Array, "steps batch hidden"]:
-        x = self._drop(self._embed(tokens.T) + memory["language"][None])
+    def teacher_force(
+        self, memory: Memory, state: State, tokens: Int[Array, "batch steps"], train: bool
+    ) -> tuple[Float[Array, "batch steps hidden"], Attention]:
+        """The attention weights are the mean over the last layer's heads."""
+        x = self.drop(self._scaled(tokens.T) + memory["language"][None], train)
         for depth, carry in enumerate(state):
-            x += self._drop(self.recurrence[depth].scan(x, carry))
-            read = (x.swapaxes(0, 1), memory["layers"][depth], memory["present"])
-            x += self._drop(self.attention[depth](*read)[0].swapaxes(0, 1))
-        return self._output(x)
-
-    def word_table(self) -> None:
-        """There is none, since the first LSTM reads the word normalised with its language."""
+            x += self.drop(self.recurrence[depth].scan(x, carry), train)
+            context, weights = self.attention[depth](
+                x.swapaxes(0, 1), memory["layers"][depth], memory["present"]
+            )
+            x += self.drop(context.swapaxes(0, 1), train)
+        return self._output(x, train).swapaxes(0, 1), weights
 
     def step(
-        self, memory: Memory, state: State, token: Int[Array, "batch beam"]
-    ) -> tuple[Float[Array, "batch beam hidden"], State, Attention]:
-        x, carries = self._embed(token) + memory["language"][:, None], []
+        self,
+        memory: Memory,
+        state: State,
+        tokens: Int[Array, "batch beam"],
+        position: Int[Array, " batch"],
+    ) -> tuple[Float[Array, "batch beam hidden"], State]:
+        x, carries = self._scaled(tokens) + memory["language"][:, None], []
         for depth, carry in enumerate(state):
             change, carry = self.recurrence[depth].step(x, carry)
             x += change
-            change, weights = self.attention[depth](x, memory["layers"][depth], memory["present"])
-            x += change
+            context, _ = self.attention[depth](x, memory["layers"][depth], memory["present"])
+            x += context
             carries.append(carry)
-        return self._output(x), carries, weights
+        return self._output(x, False), carries

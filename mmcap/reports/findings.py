@@ -12,14 +12,12 @@ from mmcap.data.store import Split
 from mmcap.experiments.measure import measure
 from mmcap.experiments.outcome import Outcome
 from mmcap.experiments.study import Scoring
-from mmcap.inference.captions import caption_all, search_for
+from mmcap.inference.captions import caption_all, described
 from mmcap.inference.forced import last_states
-from mmcap.inference.generate import described
 from mmcap.inference.request import Request
 from mmcap.metrics.references import ReferenceSet, ptb
 from mmcap.runs.history import History
 from mmcap.runs.run import Run
-from mmcap.runs.tasks import task_for
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Examiner:
-    """Examines every system of one language on the same images."""
+class SystemScorer:
+    """Decodes and scores every system of one language on the same images."""
 
     split: Split
     references: ReferenceSet
@@ -45,26 +43,27 @@ class Examiner:
     training: frozenset[str] | None  # the tokenised training captions
     shown: Sequence[int]  # the images whose attention is wanted
 
-    def _request(self, run: Run) -> Request:
-        return Request(search_for(run.config, {"beam": self.beam}), self.references.lang)
-
-    def _outcome(self, run: Run) -> tuple[Outcome, list[str]]:
-        job = (run.best(), self.split, self.references, self._request(run), self.scoring)
-        outcome, texts = measure(*job)
+    def _outcome(self, request: Request) -> tuple[Outcome, list[str]]:
+        outcome, texts = measure(request, self.split, self.references, self.scoring)
         if self.training is not None:
             outcome.scores["copied"] = 100 * np.mean([ptb(text) in self.training for text in texts])
         return outcome, texts
 
+    def _attended(self, request: Request) -> dict[int, dict[str, Any]]:
+        (member,) = request.members(self.split.only(list(self.shown)))
+        captions = caption_all([member], replace(request.options, attention=True))
+        return {
+            image: described(caption, member.inputs, row)
+            for row, (image, caption) in enumerate(zip(self.shown, captions, strict=True))
+        }
+
     def __call__(self, runs: Sequence[Run]) -> Finding:
-        outcomes, texts = zip(*map(self._outcome, runs), strict=True)
-        run, request, attended = runs[0], self._request(runs[0]), {}
-        member = request.member(run.best(), self.split, 0)
-        nothing_yet = Examples.encode([[""]] * len(self.split), run.vocabulary)
-        if run.model.attends:
-            few = request.member(member.trained, self.split.only(list(self.shown)), 0)
-            captions = caption_all([few], replace(request.search, attention=True))
-            for row, (image, caption) in enumerate(zip(self.shown, captions, strict=True)):
-                attended[image] = described(caption, few.columns, row)
-        source = task_for(run.config, self.split, request.lang).source
-        histories, states = [one.history() for one in runs], last_states(*member, nothing_yet)
-        return Finding(list(outcomes), histories, source, texts[0], states, attended)
+        lang, options = self.references.lang, {"beam": self.beam}
+        requests = [Request.resolve([run.best()], self.split, lang, None, options) for run in runs]
+        outcomes, texts = zip(*map(self._outcome, requests), strict=True)
+        run, request = runs[0], requests[0]
+        attended = self._attended(request) if run.model.attends else {}
+        no_words = Examples.encode([[""]] * len(self.split), run.vocabulary)
+        states = last_states(*request.members(self.split)[0], no_words)
+        histories = [one.history() for one in runs]
+        return Finding(list(outcomes), histories, request.task.source, texts[0], states, attended)

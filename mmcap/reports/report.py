@@ -9,6 +9,7 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mmcap.base import hosts
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError, unknown
 from mmcap.base.files import PathLike, as_paths, check_output, is_vacant, staged, write_text
 from mmcap.base.tables import as_csv, as_latex
@@ -70,6 +71,7 @@ def _by_language(systems: Systems, lang: str | None) -> dict[str, Systems]:
     return groups
 
 
+@checked
 def report(
     runs: PathLike | Sequence[PathLike],
     out: PathLike,
@@ -86,12 +88,28 @@ def report(
     assets: PathLike | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write one self-contained HTML page on runs, shipped models or studies.
+    """Write one self-contained HTML page that compares runs on the same images.
 
-    All are decoded on the same `split`, and compared with `baseline`, by default the first.
-    `images` is the folder with the photographs, and `seed` picks those that are shown. `assets`
-    is a folder that gets the figures as SVG and PDF, and the tables as CSV and LaTeX. Returns
-    each language's tables.
+    Args:
+        runs: Runs, shipped models' names or studies.
+        out: The HTML file to write.
+        split: The split to decode.
+        data: A data set other than that of the first run.
+        images: The folder with the photographs.
+        lang: The one language to report on. By default, each run's own gets a section.
+        baseline: The system that the others are compared with. The default is the first.
+        metrics: Names, as a list or with commas.
+        sentence_metric: The metric that ranks single captions.
+        beam: The beam width. The default is each run's.
+        seed: The seed that picks the images to show.
+        assets: A folder for the figures, as SVG and PDF, and the tables, as CSV and LaTeX.
+        overwrite: Whether `out` and `assets` may exist.
+
+    Returns:
+        Each language's tables.
+
+    >>> list(report("run", "report.html")["de"])
+    ['scores', 'significance', 'controls']
     """
     check_output(Path(out), overwrite)
     if assets and not (is_vacant(Path(assets)) or (overwrite and Path(assets).is_dir())):

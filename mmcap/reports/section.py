@@ -15,9 +15,9 @@ from mmcap.experiments.tables import Table, summarise, tables_of
 from mmcap.metrics.references import ReferenceSet, ptb
 from mmcap.metrics.registry import METRICS
 from mmcap.reports import figures
-from mmcap.reports.findings import Examiner, Finding
+from mmcap.reports.findings import Finding, SystemScorer
 from mmcap.reports.systems import Systems
-from mmcap.runs.tasks import task_for
+from mmcap.runs.tasks import resolve_task
 
 SHARES = ("distinct", "copied", "cut_off")
 _CURVES = {
@@ -46,7 +46,7 @@ def _neighbours(states: np.ndarray, images: Sequence[int]) -> list[list[int]]:
 
 def _common_split(systems: Systems, data: Dataset, name: str, lang: str) -> Split:
     split = data.split(name)
-    sources = {task_for(runs[0].config, split, lang).source for runs in systems.values()}
+    sources = {resolve_task(runs[0].config, split, lang).source for runs in systems.values()}
     return split.having(lang, *sorted(filter(None, sources)))
 
 
@@ -62,10 +62,10 @@ class Section:
         self.random = np.random.default_rng(options.seed).permutation(len(split))[:_RANDOM].tolist()
         scoring, references = options.scoring, ReferenceSet(split.ids, self.references, lang)
         measured = replace(scoring, metrics=[*scoring.metrics, "distinct", "cut_off"])
-        examine = Examiner(
+        scorer = SystemScorer(
             split, references, measured, options.beam, training, self.random[:_ATTENDED]
         )
-        self.findings = {name: examine(runs) for name, runs in systems.items()}
+        self.findings = {name: scorer(runs) for name, runs in systems.items()}
         self.scores = {name: self._sentence_scores(x) for name, x in self.findings.items()}
         self.tables = self._tables(scoring, [x for x in SHARES if x != "copied" or training])
         self.neighbours = {

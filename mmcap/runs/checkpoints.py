@@ -1,7 +1,6 @@
 """Checkpoints, through Orbax. They hold host arrays, so they load on any number of devices."""
 
 import json
-import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +15,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from mmcap.base import hosts
-from mmcap.base.console import warn
+from mmcap.base.console import quiet_logger, warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import read_json
 from mmcap.base.schema import validate
+from mmcap.runs.array_handler import array_handler
 from mmcap.runs.history import History, Progress, best_epoch, check_history
 
 T = TypeVar("T")
@@ -56,10 +56,6 @@ def _alone() -> Any:
     return ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
 
 
-def _array_handler() -> Any:
-    return ocp.StandardCheckpointHandler(multiprocessing_options=_alone())
-
-
 def _checksum(item: Any) -> int:
     """TensorStore does not notice a changed byte in an array."""
     total = 0
@@ -80,12 +76,12 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
         self._damaged: set[int] = set()
-        logging.getLogger("absl").setLevel(logging.CRITICAL)
 
     @contextmanager
     def _reading(self, step: int) -> Iterator[None]:
         try:
-            yield
+            with quiet_logger("absl"):
+                yield
         except _Damaged:
             raise
         except Exception as error:  # Orbax and TensorStore raise all kinds, Exception included
@@ -106,7 +102,9 @@ class Checkpoints:
         expected = self._progress(step).checksums.get(item)
         with self._reading(step):
             # The handler is named here, so that nothing in the folder can choose one.
-            with ocp.Checkpointer(_array_handler(), multiprocessing_options=_alone()) as reader:
+            with ocp.Checkpointer(
+                array_handler(_alone()), multiprocessing_options=_alone()
+            ) as reader:
                 arrays = reader.restore(self._folder / str(step) / item)
             if expected not in (None, _checksum(arrays)):
                 raise ValueError(f"the checksum of its {item} is wrong")
@@ -114,7 +112,8 @@ class Checkpoints:
 
     def _latest(self, read: Callable[[int], T]) -> T | None:
         """Read from the latest checkpoint that allows it, saying which were passed over."""
-        found = ocp.utils.checkpoint_steps(self._folder) if self._folder.is_dir() else []
+        # Orbax gives a checkpoint its bare number only once it is whole.
+        found = [int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()]
         faults: dict[int, _Damaged] = {}
         for step in sorted(set(found) - self._damaged, reverse=True):
             try:
@@ -167,18 +166,21 @@ class Checkpoints:
             names = (self._folder / f"damaged-{step}-{n}" for n in count(1))
             (self._folder / str(step)).rename(next(name for name in names if not name.exists()))
 
+    @quiet_logger("absl")
     def save(self, step: int, params: Any, optimizer: Any, progress: Progress) -> None:
         """The checkpoint appears whole or not at all."""
         # As a flat list, so that the format does not depend on how optax nests its state.
-        params, optimizer = jax.device_get((params, {"leaves": jax.tree.leaves(optimizer)}))
+        params, optimizer = jax.tree.map(
+            np.asarray, (params, {"leaves": jax.tree.leaves(optimizer)})
+        )
         checksums = {
             "params": _checksum(params),
             "optimizer": _checksum(optimizer),
             "progress": _progress_checksum(progress),
         }
         items = ocp.args.Composite(
-            params=ocp.args.StandardSave(params),
-            optimizer=ocp.args.StandardSave(optimizer),
+            params=ocp.args.PyTreeSave(params),
+            optimizer=ocp.args.PyTreeSave(optimizer),
             progress=ocp.args.JsonSave(asdict(progress) | {"checksums": checksums}),
         )
         options = ocp.CheckpointManagerOptions(
@@ -189,8 +191,8 @@ class Checkpoints:
             create=False,
         )
         handlers = {
-            "params": _array_handler(),
-            "optimizer": _array_handler(),
+            "params": array_handler(_alone()),
+            "optimizer": array_handler(_alone()),
             "progress": ocp.JsonCheckpointHandler(multiprocessing_options=_alone()),
         }
         try:

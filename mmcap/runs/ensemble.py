@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 
-from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, as_paths
 from mmcap.runs.run import Run, open_run
-from mmcap.runs.tasks import Task
 
-Runs = PathLike | Sequence[PathLike]
+RunNames = PathLike | Sequence[PathLike]
 
 
-def open_runs(names: Runs) -> list[Run]:
+def open_runs(names: RunNames) -> list[Run]:
     """The first run gives an ensemble its data set and decoding settings."""
     runs = [open_run(name) for name in as_paths(names)]
     if not runs:
@@ -23,8 +21,3 @@ def open_runs(names: Runs) -> list[Run]:
                 "decode together. Train them on the same data with the same data.* keys."
             )
     return runs
-
-
-def warn_if_untrained(run: Run, task: Task) -> None:
-    if run.marker.tasks and str(task) not in run.marker.tasks:
-        warn(f"{run.path} was never trained to write {task}. Expect poor captions.")

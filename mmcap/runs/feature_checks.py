@@ -30,7 +30,7 @@ def feature_widths(inputs: frozenset[str], arrays: Mapping[str, np.ndarray]) -> 
 
 
 def _compare_statistics(run: Run, split: Split, inputs: frozenset[str]) -> None:
-    for name, known in run.marker.profiles.items():
+    for name, known in run.metadata.profiles.items():
         if name not in inputs:
             continue
         given, these = profile(split, name), f"the {name} features of {split.data.path}"

@@ -5,9 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike
-from mmcap.config.keys import DataConfig, flatten
+from mmcap.config.effects import flatten
+from mmcap.config.keys import DataConfig
 from mmcap.data import statistics
 from mmcap.data.store import MANIFEST, Dataset
 from mmcap.runs.history import best_epoch
@@ -60,7 +62,7 @@ def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -
     facts = {
         "config": flatten(run.config),
         "inputs": run.widths,
-        "tasks": run.marker.tasks,
+        "tasks": run.metadata.tasks,
         "extractor": run.extractor,
         "parameters": run.parameter_count,
         "words": {lang: len(vocabulary.words) for lang, vocabulary in vocabularies.items()},
@@ -76,13 +78,23 @@ def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -
     return {"run": facts, **_describe_data(dataset, vocabularies, against)}
 
 
+@checked
 def inspect(
     path: PathLike, *, data: PathLike | None = None, against: PathLike | None = None
 ) -> dict[str, Any]:
-    """Describe a data set, or a run and its data set, for which `data` may stand in.
+    """Describe a data set, or a run and its data set.
 
-    `against` names another data set, whose held-out splits are checked for this one's training
-    images and sentences. What could spoil a score is listed under `warnings`.
+    Args:
+        path: A data set, a run's folder or a shipped model's name.
+        data: For a run, a data set other than the one that it was trained on.
+        against: Another data set. Its held-out splits are searched for this one's training images
+            and sentences.
+
+    Returns:
+        The facts, as a dict. Whatever could spoil a score is listed under "warnings".
+
+    >>> inspect("data")["splits"]["val"]["images"]
+    20
     """
     if not (Path(path) / MANIFEST).exists() and is_run(found := locate_run(path)):
         return _describe_run(found, data, against)

@@ -12,7 +12,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.base.files import parse_json, read_names
 from mmcap.runs.history import History, check_history
 
-WEIGHTS, METRICS = "weights.safetensors", "metrics.jsonl"
+WEIGHTS, METRICS_FILE = "weights.safetensors", "metrics.jsonl"
 
 
 def write_weights(folder: Path, params: Any) -> None:
@@ -29,7 +29,7 @@ class Packed:
         self._folder = folder
 
     def history(self) -> History:
-        path = self._folder / METRICS
+        path = self._folder / METRICS_FILE
         return check_history([parse_json(line, path) for line in read_names(path)], path)
 
     def best_params(self) -> Any:

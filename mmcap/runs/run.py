@@ -24,12 +24,13 @@ from mmcap.config.loading import dotted, from_keys, to_yaml
 from mmcap.data.profile import Profile
 from mmcap.data.recipe import Recipe
 from mmcap.data.store import Dataset
-from mmcap.models import build_model, declared_inputs
+from mmcap.data.task import FEATURES, Task
 from mmcap.models.base import Captioner, Params
+from mmcap.models.registry import build_model, declared_inputs, initial_params
 from mmcap.runs.checkpoints import Checkpoints
 from mmcap.runs.history import History
 from mmcap.runs.names import MARKER, locate_run, shipped_runs
-from mmcap.runs.packed import METRICS, WEIGHTS, Packed, write_weights
+from mmcap.runs.packed import METRICS_FILE, WEIGHTS, Packed, write_weights
 from mmcap.text.subwords import Subwords
 from mmcap.text.vocabulary import Vocabulary
 
@@ -48,7 +49,7 @@ class TrainedOn:
 
 
 @dataclass(frozen=True)
-class Marker:
+class RunMetadata:
     """What a run knows of its inputs."""
 
     data: TrainedOn
@@ -68,35 +69,37 @@ class _Words:
     words: Many[str]
 
 
-def _write_settings(folder: Path, config: Config, marker: Marker) -> None:
+def _write_settings(folder: Path, config: Config, metadata: RunMetadata) -> None:
     write_text(folder / _CONFIG, to_yaml(config))
-    write_versioned(folder / MARKER, "run", VERSION, asdict(marker))
+    write_versioned(folder / MARKER, "run", VERSION, asdict(metadata))
 
 
-def create_run(folder: Path, config: Config, vocabulary: Vocabulary, marker: Marker) -> "Run":
+def create_run(
+    folder: Path, config: Config, vocabulary: Vocabulary, metadata: RunMetadata
+) -> "Run":
     write_json(folder / _VOCABULARY, {"words": vocabulary.words})
     if isinstance(vocabulary, Subwords):
         (folder / SUBWORDS).write_bytes(vocabulary.model)
-    _write_settings(folder, config, marker)
+    _write_settings(folder, config, metadata)
     return Run(folder)
 
 
 @cache
-def _shapes(model: Captioner) -> Any:
-    return jax.eval_shape(lambda: model.initial_params(jax.random.key(0)))
+def _shapes(model: Captioner, **widths: int) -> Any:
+    return jax.eval_shape(lambda: initial_params(model, widths, jax.random.key(0)))
 
 
 class Run:
     def __init__(self, path: PathLike) -> None:
-        devices.configure()
+        hosts.connect()
         self.path = Path(path)
         content = open_folder(self.path / MARKER, "run", VERSION)
-        self.marker = marker = validate(Marker, content, self.path / MARKER)
-        self.fingerprint, self.widths = marker.data.fingerprint, marker.widths
+        self.metadata = metadata = validate(RunMetadata, content, self.path / MARKER)
+        self.fingerprint, self.widths = metadata.data.fingerprint, metadata.widths
         self.config = from_keys(dotted(read_yaml(self.path / _CONFIG)), self.path / _CONFIG)
         if self.config.data.target is None or declared_inputs(self.config) != self.widths.keys():
             raise self._inconsistent()
-        named = next((one for one in marker.sets if one.extractor), marker.data)
+        named = next((one for one in metadata.sets if one.extractor), metadata.data)
         self.extractor, self.recipe = named.extractor, named.recipe or Recipe.named(named.extractor)
         self.packed = (self.path / WEIGHTS).exists()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
@@ -127,38 +130,48 @@ class Run:
 
     @cached_property
     def model(self) -> Captioner:
-        return build_model(self.config, len(self.vocabulary), self.widths)
+        return build_model(self.config, len(self.vocabulary))
 
     @property
     def parameter_count(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(_shapes(self.model)))
+        return sum(leaf.size for leaf in jax.tree.leaves(_shapes(self.model, **self.widths)))
+
+    def reads(self, task: Task, modality: str) -> bool:
+        """Whether the "image" or the "source" reaches the model, if only through a source model."""
+        if modality == "source":
+            return task.source is not None
+        if task.source and self.source and FEATURES & self.source.widths.keys():
+            return True
+        return task.sees
 
     def dataset(self, path: PathLike | None = None) -> Dataset:
         """The data set at `path`, or else the first that the run was trained on."""
         if path is not None:
             return Dataset(path)
-        if not self.marker.data.path:
+        if not self.metadata.data.path:
             raise MmcapError(f"{self.path.name} comes without its data set. Pass --data.")
-        own = Path(self.marker.data.path)
+        own = Path(self.metadata.data.path)
         if own.is_dir() and (data := Dataset(own)).fingerprint == self.fingerprint:
             return data
         raise MmcapError(
             f"{own}, where {self.path} was trained, has moved or changed. Pass --data."
         )
 
-    def _trained_on(self, paths: Sequence[str]) -> Marker:
-        first, *more = (replace(x, path=p) for x, p in zip(self.marker.sets, paths, strict=True))
-        return replace(self.marker, data=first, more_data=more)
+    def _trained_on(self, paths: Sequence[str]) -> RunMetadata:
+        first, *more = (replace(x, path=p) for x, p in zip(self.metadata.sets, paths, strict=True))
+        return replace(self.metadata, data=first, more_data=more)
 
     def update(self, config: Config, sets: Sequence[Dataset]) -> None:
         """Record settings that changed on resuming."""
-        marker = self._trained_on([str(data.path) for data in sets])
-        if (config, marker) != (self.config, self.marker):
-            hosts.on_lead(_write_settings, self.path, config, marker)
-            self.config, self.marker = config, marker
+        metadata = self._trained_on([str(data.path) for data in sets])
+        if (config, metadata) != (self.config, self.metadata):
+            hosts.on_lead(_write_settings, self.path, config, metadata)
+            self.config, self.metadata = config, metadata
 
     def check_params(self, params: Params) -> None:
-        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, _shapes(self.model)):
+        if jax.tree.map(np.shape, params) != jax.tree.map(
+            np.shape, _shapes(self.model, **self.widths)
+        ):
             raise self._inconsistent()
 
     def history(self) -> History:
@@ -174,7 +187,7 @@ class Run:
 
     def write_metrics(self, history: History) -> None:
         """Bring metrics.jsonl level with the history, whose true copy is in the checkpoint."""
-        path = self.path / METRICS
+        path = self.path / METRICS_FILE
         text = "".join(json.dumps(line) + "\n" for line in history)
         if not path.exists() or path.read_bytes() != text.encode():
             write_text(path, text)
@@ -190,8 +203,8 @@ class Run:
         """Write a small copy to share, which names no path and cannot be resumed."""
         if self.source is not None:
             self.source.pack(folder / SOURCE)
-        marker = self._trained_on([""] * len(self.marker.sets))
-        create_run(folder, self.config, self.vocabulary, marker).write_metrics(self.history())
+        metadata = self._trained_on([""] * len(self.metadata.sets))
+        create_run(folder, self.config, self.vocabulary, metadata).write_metrics(self.history())
         write_weights(folder, jax.device_get(self.best().params))
 
     @contextmanager

@@ -1,51 +1,34 @@
-"""What a model is asked on a split: the language to write, and which of its inputs it is given."""
+"""Deciding a model's task from its config, the split, and what the user asks for."""
 
-from dataclasses import dataclass
-
+from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError, some, unknown
 from mmcap.config.keys import Config
-from mmcap.data.batches import FEATURES
 from mmcap.data.names import language_code
 from mmcap.data.store import Split
-from mmcap.models import declared_inputs
-
-MODALITIES = {"image": FEATURES, "source": frozenset({"source"})}
-
-
-@dataclass(frozen=True)
-class Task:
-    lang: str
-    inputs: frozenset[str]
-    source: str | None  # the language of the sentence that is read, if one is
-
-    def __str__(self) -> str:
-        given = ["the image"] * bool(self.inputs & FEATURES)
-        given += [f"a sentence in {self.source}"] * bool(self.source)
-        return f"{self.lang} from {' and '.join(given) or 'nothing'}"
-
-    @property
-    def has_both(self) -> bool:
-        """Whether there are features and source words, so that either could be left out."""
-        return all(self.inputs & names for names in MODALITIES.values())
-
-    def without(self, modality: str) -> "Task":
-        source = None if modality == "source" else self.source
-        return Task(self.lang, self.inputs - MODALITIES[modality], source)
-
-    def captioned(self, split: Split) -> Split:
-        """The split's images that have captions in the languages that are read and written."""
-        return split.having(*filter(None, (self.lang, self.source)))
+from mmcap.data.task import MODALITIES, Task
+from mmcap.models.registry import declared_inputs
 
 
 def _has_sources(config: Config, split: Split) -> bool:
-    most = max(len(text.get(config.data.source or "", ())) for text in split.texts)
-    return most == 1 if config.data.pairing == "translations" else most > 0
+    """Whether the split has sentences to translate, and not only independent descriptions."""
+    counts = [len(text.get(config.data.source or "", ())) for text in split.texts]
+    if config.data.pairing != "translations":
+        return any(counts)
+    single, several = counts.count(1), sum(count > 1 for count in counts)
+    if single and several:
+        reading = "translations" if single > several else "independent descriptions, and not read"
+        warn(
+            f"in the {split.name} split, {single:,} images have one {config.data.source} sentence "
+            f"and {several:,} have several. Under data.pairing=translations, the majority decides: "
+            f"all are taken as {reading}."
+        )
+    return single > several
 
 
-def task_for(
+def resolve_task(
     config: Config, split: Split | None, lang: str | None = None, without: str | None = None
 ) -> Task:
-    """Of a model that reads features and words, the task leaves out what the split lacks.
+    """If the model reads both features and words, the task leaves out what the split lacks.
 
     A sentence in the language to write is never read, since it would be a reference.
     """

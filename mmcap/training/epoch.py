@@ -11,27 +11,28 @@ import numpy as np
 
 from mmcap.base import devices, hosts
 from mmcap.base.console import progress_bar
-from mmcap.data.batches import Batch
+from mmcap.config.effects import for_step
+from mmcap.data.batches import Arrays
+from mmcap.data.feed import Feed
 from mmcap.models.base import Params
 from mmcap.runs.history import PartEpoch, Progress
 from mmcap.runs.run import Run, Trained
 from mmcap.training import schedule
-from mmcap.training.feed import Feed
-from mmcap.training.self_critical import Critic
-from mmcap.training.step import Settings, TrainState, essentials, make_step
+from mmcap.training.self_critical import ScstSampler
+from mmcap.training.step import Settings, TrainState, make_step
 
 _STEPS_BETWEEN_HOST_POLLS = 16  # asking the other hosts whether to stop empties the device's queue
 
 
 @dataclass
-class Learner:
+class Trainer:
     """A run in training."""
 
     run: Run
     feed: Feed
     state: TrainState
     progress: Progress
-    critic: Critic | None = None
+    sampler: ScstSampler | None = None
 
     @property
     def place(self) -> tuple[int, int]:
@@ -47,11 +48,15 @@ class Learner:
     def settings(self, batch: int) -> Settings:
         return Settings(np.uint32(self.run.config.seed), np.float32(self.learning_rate(batch)))
 
-    def study(self, params: Params, batch: Batch, number: int) -> tuple[Batch, dict[str, float]]:
-        """The batch to update on, and its tallies."""
-        if self.critic is None:
+    def prepare(
+        self, params: Params, batch: Arrays, number: int
+    ) -> tuple[Arrays, dict[str, float]]:
+        """The batch to update on, and the counts that it adds to the epoch's totals."""
+        if self.sampler is None:
             return batch, {"tokens": int(np.count_nonzero(batch["weights"]))}
-        return self.critic(Trained(self.run, params), batch, (self.place[0], number))
+        epoch, _ = self.place
+        trained, part = Trained(self.run, params), self.feed.part_of(number)
+        return self.sampler(trained, batch, part, (epoch, number))
 
 
 def _stacked(trees: Sequence[Any], axis: int = 0) -> Any:
@@ -75,34 +80,34 @@ def _extended(part: PartEpoch, batches: int, loss: float, seconds: float, tally:
 
 
 def train_epoch(
-    learners: Sequence[Learner], should_stop: Callable[[], bool] = lambda: False
+    trainers: Sequence[Trainer], should_stop: Callable[[], bool] = lambda: False
 ) -> list[PartEpoch]:
-    """Update the learners' states to the end of their epoch, or until told to stop.
+    """Update the trainers' states to the end of their epoch, or until told to stop.
 
-    They must stand at the same place, and differ in their seed only. Only a learner that is
-    alone can have a critic.
+    They must be at the same step, and differ in their seed only. Self-critical training takes
+    one trainer at a time.
     """
-    (epoch, batches), run = learners[0].place, learners[0].run
-    update = make_step(run.model, essentials(run.config.train), len(learners) > 1)
-    before = [one.progress.part or PartEpoch() for one in learners]
+    (epoch, batches), run = trainers[0].place, trainers[0].run
+    update = make_step(run.model, for_step(run.config.train), len(trainers) > 1)
+    before = [one.progress.part or PartEpoch() for one in trainers]
     states = [
         one.state._replace(loss=np.float32(part.loss))
-        for one, part in zip(learners, before, strict=True)
+        for one, part in zip(trainers, before, strict=True)
     ]
     state = devices.replicate(_stacked(states))
     poll = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_HOST_POLLS
-    tallies: list[Any] = [Counter() for _ in learners]
+    tallies: list[Any] = [Counter() for _ in trainers]
     start = time.perf_counter()
     with progress_bar() as bar:
         title = f"epoch {epoch}/{run.config.train.max_epochs}"
-        task = bar.add_task(title, total=len(learners[0].feed), completed=batches, rate="")
-        for step in zip(*[one.feed.epoch(epoch, batches) for one in learners], strict=True):
+        task = bar.add_task(title, total=len(trainers[0].feed), completed=batches, rate="")
+        for step in zip(*[one.feed.epoch(epoch, batches) for one in trainers], strict=True):
             ready = []
-            for one, given, tally in zip(learners, step, tallies, strict=True):
-                batch, counts = one.study(state.params, given, batches)
+            for one, given, tally in zip(trainers, step, tallies, strict=True):
+                batch, counts = one.prepare(state.params, given, batches)
                 ready.append(batch)
                 tally.update(counts)
-            settings = _stacked([one.settings(batches) for one in learners])
+            settings = _stacked([one.settings(batches) for one in trainers])
             state = update(state, settings, _stacked(ready, axis=1))
             batches += 1
             tokens = sum(tally["tokens"] for tally in tallies) * jax.process_count()
@@ -113,7 +118,7 @@ def train_epoch(
         jax.block_until_ready(state)
     seconds, done = time.perf_counter() - start, []
     for one, own, part, tally in zip(
-        learners, _unstacked(state, len(learners)), before, tallies, strict=True
+        trainers, _unstacked(state, len(trainers)), before, tallies, strict=True
     ):
         one.state = own
         done.append(_extended(part, batches, float(own.loss), seconds, tally))

@@ -51,7 +51,7 @@ def start_from(run: Run, parent: Run) -> None:
             f"cannot start from {parent.path}, whose model.kind is {parent.config.model.kind}. "
             f"Train a config of that kind, such as {parent.path / 'config.yaml'}."
         )
-    state = initial_state(run.model, run.config.train, run.config.seed)
+    state = initial_state(run)
     params = _inherited(run, state.params, parent)
     state = state._replace(params=params, average=None if state.average is None else params)
     run.checkpoints.save(0, *state.stored, Progress([]))

@@ -4,31 +4,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from mmcap.base.errors import MmcapError, some, unknown
+from mmcap.base.errors import MmcapError, unknown
 from mmcap.config.keys import Config
 from mmcap.config.loading import load_config
+from mmcap.data.languages import choose_language
 from mmcap.data.store import Dataset
-from mmcap.models import declared_inputs
-
-
-def _language(key: str, given: str | None, choices: list[str]) -> str:
-    if not choices:
-        raise MmcapError("a model with a source needs a data set with captions in two languages.")
-    if given is None and (len(choices) == 1 or "en" in choices):
-        return "en" if "en" in choices else choices[0]
-    if given is None:
-        raise MmcapError(f"set {key} to one of the data set's languages: {some(choices, 20)}.")
-    if given not in choices:
-        raise unknown(key, given, choices)
-    return given
+from mmcap.metrics.registry import METRICS
+from mmcap.models.registry import declared_inputs
 
 
 def resolve(config: Config, sets: Sequence[Dataset]) -> Config:
     """Fill in the languages: the one given, else the only one, else English."""
+    if config.train.select not in (selectable := [*METRICS, "perplexity"]):
+        raise unknown("train.select", config.train.select, selectable)
     known, inputs = sorted({lang for x in sets for lang in x.languages}), declared_inputs(config)
-    target, source = _language("data.target", config.data.target, known), None
+    target, source = choose_language("data.target", config.data.target, known), None
     asked = dict.fromkeys(config.data.more_targets)
-    more = tuple(_language("data.more_targets", lang, known) for lang in asked if lang != target)
+    more = tuple(
+        choose_language("data.more_targets", lang, known) for lang in asked if lang != target
+    )
     if more and "language" not in inputs:
         raise MmcapError("this model writes one language. Use a translator for data.more_targets.")
     if inputs & {"source", "source_vector"}:
@@ -39,7 +33,7 @@ def resolve(config: Config, sets: Sequence[Dataset]) -> Config:
             raise MmcapError(
                 f"data.source and data.target are both {config.data.source!r}. Change one."
             )
-        source = _language("data.source", config.data.source, choices)
+        source = choose_language("data.source", config.data.source, choices)
     data = replace(config.data, target=target, more_targets=more, source=source)
     return replace(config, data=data)
 

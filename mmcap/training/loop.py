@@ -12,17 +12,16 @@ from mmcap.runs.checkpoints import Saved
 from mmcap.runs.history import PartEpoch, Progress, best_epoch
 from mmcap.runs.run import Run, Trained
 from mmcap.training import schedule
-from mmcap.training.epoch import Learner, train_epoch
-from mmcap.training.feed import Feed
+from mmcap.training.epoch import Trainer, train_epoch
 from mmcap.training.interrupts import deferred_interrupts
-from mmcap.training.lessons import held_out, lessons_of
-from mmcap.training.self_critical import Critic
+from mmcap.training.self_critical import ScstSampler
 from mmcap.training.step import TrainState, initial_state
+from mmcap.training.task_data import feed_for, training_data, validation_data
 from mmcap.training.validation import Validation
 
 
 def _state(run: Run, saved: Saved | None) -> TrainState:
-    state = initial_state(run.model, run.config.train, run.config.seed)
+    state = initial_state(run)
     if saved is None:
         return state
     run.check_params(saved.params)
@@ -63,13 +62,13 @@ def _check_finite(run: Run, epoch: int, value: float) -> None:
         )
 
 
-def _line(learner: Learner, validation: Validation, done: PartEpoch) -> dict[str, Any]:
+def _line(trainer: Trainer, validation: Validation, done: PartEpoch) -> dict[str, Any]:
     """Validate a finished epoch, and give its line of metrics."""
-    run, state, history = learner.run, learner.state, learner.progress.history
+    run, state, history = trainer.run, trainer.state, trainer.progress.history
     line: dict[str, Any] = {
         "epoch": len(history) + 1,
         "step": int(state.step),
-        "learning_rate": learner.learning_rate(done.batches - 1),
+        "learning_rate": trainer.learning_rate(done.batches - 1),
         "train_loss": done.loss / done.tokens,
         "train_tokens": done.tokens,
         "train_seconds": round(done.seconds, 3),
@@ -82,51 +81,54 @@ def _line(learner: Learner, validation: Validation, done: PartEpoch) -> dict[str
     return line | {"best": schedule.improves(run.config.train.select, line, history)}
 
 
-def _save(learner: Learner) -> None:
-    run, state, progress = learner.run, learner.state, learner.progress
+def _save(trainer: Trainer) -> None:
+    run, state, progress = trainer.run, trainer.state, trainer.progress
     run.checkpoints.save(int(state.step), *state.stored, progress)
     if progress.part is None:
         run.write_metrics(progress.history)
         _report(run, progress.history[-1])
 
 
-def _record(learner: Learner, validation: Validation, done: PartEpoch) -> None:
+def _record(trainer: Trainer, validation: Validation, done: PartEpoch) -> None:
     """Save a part of an epoch, or validate and save a whole one."""
-    run, history = learner.run, learner.progress.history
+    run, history = trainer.run, trainer.progress.history
     _check_finite(run, len(history) + 1, done.loss)
-    if done.batches < len(learner.feed):
-        learner.progress = Progress(history, done)
+    if done.batches < len(trainer.feed):
+        trainer.progress = Progress(history, done)
     else:
-        learner.progress = Progress([*history, _line(learner, validation, done)])
-    hosts.on_lead(_save, learner)
+        trainer.progress = Progress([*history, _line(trainer, validation, done)])
+    hosts.on_lead(_save, trainer)
 
 
-def _unfinished(learners: Sequence[Learner]) -> list[Learner]:
-    return [x for x in learners if not schedule.is_finished(x.run.config.train, x.progress.history)]
+def _unfinished(trainers: Sequence[Trainer]) -> list[Trainer]:
+    return [x for x in trainers if not schedule.is_finished(x.run.config.train, x.progress.history)]
 
 
 def _train(starts: Sequence[tuple[Run, Saved | None]], sets: Sequence[Dataset]) -> None:
-    learners, validations = [], {}
+    trainers, validations = [], {}
     for run, saved in starts:
         languages = " and ".join(run.config.targets)
         note(f"{run.path}: writes {languages}, with {len(run.vocabulary):,} tokens")
-        lessons, exam = lessons_of(run.config, sets), held_out(run.config, sets)
-        feed, validations[run] = Feed(run, lessons), Validation(run, exam.split, exam.task)
-        critic = Critic(run, lessons) if run.config.train.self_critical else None
+        parts = training_data(run.config, sets)
+        feed, validations[run] = (
+            feed_for(run, parts),
+            Validation(run, validation_data(run.config, sets)),
+        )
+        sampler = ScstSampler(run, parts) if run.config.train.self_critical else None
         progress = saved.progress if saved else Progress([])
-        learners.append(Learner(run, feed, _state(run, saved), progress, critic))
+        trainers.append(Trainer(run, feed, _state(run, saved), progress, sampler))
     with deferred_interrupts() as interrupted:
-        while (learners := _unfinished(learners)) and not interrupted():
+        while (trainers := _unfinished(trainers)) and not interrupted():
             # After a kill between two saves, the seeds that are behind catch up first.
-            earliest = min(learner.place for learner in learners)
-            group = [learner for learner in learners if learner.place == earliest]
-            for learner, done in zip(group, train_epoch(group, interrupted), strict=True):
-                _record(learner, validations[learner.run], done)
-        for learner in learners:
-            step = int(learner.state.step)
-            note(f"saved {learner.run.path} at step {step:,}. The same command resumes it.")
-    if learners:  # a handler let the program go on
-        raise MmcapError(f"training of {learners[0].run.path} was interrupted.")
+            earliest = min(trainer.place for trainer in trainers)
+            group = [trainer for trainer in trainers if trainer.place == earliest]
+            for trainer, done in zip(group, train_epoch(group, interrupted), strict=True):
+                _record(trainer, validations[trainer.run], done)
+        for trainer in trainers:
+            step = int(trainer.state.step)
+            note(f"saved {trainer.run.path} at step {step:,}. The same command resumes it.")
+    if trainers:  # a handler let the program go on
+        raise MmcapError(f"training of {trainers[0].run.path} was interrupted.")
 
 
 def fit(runs: Sequence[Run], sets: Sequence[Dataset]) -> None:

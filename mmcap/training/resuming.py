@@ -5,19 +5,10 @@ from pathlib import Path
 from typing import Protocol
 
 from mmcap.base.errors import MmcapError, some
-from mmcap.config.keys import Config, flatten
+from mmcap.config.effects import flatten
+from mmcap.config.keys import Config
 from mmcap.data.store import Dataset
 from mmcap.runs.run import Run, TrainedOn
-
-# These change no epoch that was already trained, so they may differ when a run resumes.
-_FREE_KEYS = {
-    "train.max_epochs",
-    "train.patience",
-    "train.loader",
-    "train.tensorboard",
-    "decode.beam",
-    "decode.batch_size",
-}
 
 
 class Stored(Protocol):
@@ -33,7 +24,7 @@ class Stored(Protocol):
 
 def check_data(run: Run, sets: Sequence[Dataset]) -> None:
     """Refuse to go on with other data, naming the difference."""
-    if len(sets) != len(known := run.marker.sets):
+    if len(sets) != len(known := run.metadata.sets):
         raise MmcapError(
             f"{run.path} began with {some(one.path for one in known)}. Pass the same with --data, "
             "or choose another --out."
@@ -67,9 +58,10 @@ def check_same(stored: Stored, config: Config, fingerprint: str) -> None:
             f"{fingerprint}). Pass that one, or choose another --out."
         )
     old, new = flatten(stored.config), flatten(config)
-    ends_at_zero = config.train.decay in ("linear", "cosine")  # the rates depend on the epochs
-    free = _FREE_KEYS - ({"train.max_epochs"} if ends_at_zero else set())
-    changed = [key for key in old if key not in free and old[key] != new.get(key)]
+    fixed = list(flatten(stored.config, "fixed_on_resume"))
+    if config.train.decay in ("linear", "cosine"):  # the rate reaches zero at the last epoch
+        fixed.append("train.max_epochs")
+    changed = [key for key in fixed if old[key] != new.get(key)]
     if changed:
         differences = some(f"{key}={old[key]} (now {new.get(key)})" for key in changed)
         raise MmcapError(

@@ -4,14 +4,17 @@ import math
 from typing import Any
 
 from mmcap.config.keys import TrainConfig
+from mmcap.metrics.registry import METRICS
 from mmcap.runs.history import History, best_epoch
 
 
 def learning_rate(config: TrainConfig, history: History) -> float:
     """Halve the rate after each epoch whose loss fell by less than the share `halve_below`."""
     rate, lowest = config.learning_rate, float("inf")
-    for line in history if config.halve_below is not None else []:
-        if line["train_loss"] > lowest * (1 - (config.halve_below or 0)):
+    if config.halve_below is None:
+        return rate
+    for line in history:
+        if line["train_loss"] > lowest * (1 - config.halve_below):
             rate /= 2
         lowest = min(lowest, line["train_loss"])
     return rate
@@ -34,7 +37,10 @@ def improves(metric: str, line: dict[str, Any], earlier: History) -> bool:
     """Whether the epoch beats all earlier ones. Perplexity breaks a tie."""
 
     def merit(line: dict[str, Any]) -> tuple[float, float]:
-        return 0 if metric == "perplexity" else line[f"val_{metric}"], -line["val_perplexity"]
+        if metric == "perplexity":
+            return 0, -line["val_perplexity"]
+        sign = 1 if METRICS[metric].higher_is_better else -1
+        return sign * line[f"val_{metric}"], -line["val_perplexity"]
 
     return all(merit(line) > merit(other) for other in earlier)
 

@@ -7,51 +7,50 @@ from mmcap.base.console import muted, warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import staged
 from mmcap.config.keys import Config
-from mmcap.data.batches import FEATURES
 from mmcap.data.profile import feature_scale, profile
 from mmcap.data.store import Dataset
-from mmcap.inference.columns import columns_for
-from mmcap.models import declared_inputs
+from mmcap.data.task import FEATURES
+from mmcap.data.vocabularies import learn_vocabulary
+from mmcap.inference.inputs import inputs_for
+from mmcap.models.registry import declared_inputs
 from mmcap.runs.feature_checks import check_features, feature_widths
-from mmcap.runs.run import SOURCE, Marker, Run, TrainedOn, create_run
-from mmcap.text.subwords import Subwords
+from mmcap.runs.run import SOURCE, Run, RunMetadata, TrainedOn, create_run
+from mmcap.runs.tasks import resolve_task
 from mmcap.text.vocabulary import Vocabulary
 from mmcap.training.inherit import start_from
-from mmcap.training.lessons import (
-    Lesson,
-    held_out,
-    lessons_of,
-    sentences_of,
+from mmcap.training.schedule import is_finished
+from mmcap.training.task_data import (
+    TaskData,
     tasks_of,
+    training_data,
+    validation_data,
     warn_of_leaks,
 )
-from mmcap.training.schedule import is_finished
 
 
-def _vocabulary(config: Config, lessons: Sequence[Lesson], parent: Run | None) -> Vocabulary:
+def _vocabulary(config: Config, parts: Sequence[TaskData], parent: Run | None) -> Vocabulary:
     """A parent's words are kept, and so are its subwords if the same number are asked for."""
-    data, captions = config.data, list(sentences_of(lessons))
-    old = parent.config.data if parent else None
-    if data.subwords:
-        if parent and old and (old.subwords, old.lowercase) == (data.subwords, data.lowercase):
+    data = config.data
+    known: Sequence[str] = ()
+    if parent is not None:
+        old = parent.config.data
+        if data.subwords and (old.subwords, old.lowercase) == (data.subwords, data.lowercase):
             return parent.vocabulary
-        return Subwords.learn(captions, data.subwords, data.lowercase)
-    known = parent.vocabulary.words if parent and old and not old.subwords else ()
-    vocabulary = Vocabulary.build(captions, data.min_count, data.rare_words == "drop", known)
-    if not vocabulary.words:
-        raise MmcapError(f"no training word occurs {data.min_count} times. Lower data.min_count.")
-    return vocabulary
+        if not old.subwords:
+            known = parent.vocabulary.words
+    sentences = [text for part in parts for text in part.task.sentences(part.split)]
+    return learn_vocabulary(data, sentences, known)
 
 
-def _marker(
+def _metadata(
     config: Config,
     sets: Sequence[Dataset],
-    lessons: Sequence[Lesson],
+    parts: Sequence[TaskData],
     source: Run | None,
     parent: Run | None,
-) -> Marker:
+) -> RunMetadata:
     inputs = declared_inputs(config)
-    split = next((x.split for x in lessons if x.task.inputs & FEATURES), lessons[0].split)
+    split = next((x.split for x in parts if x.task.inputs & FEATURES), parts[0].split)
     features = feature_widths(inputs, split.arrays)
     profiles = {name: profile(split, name) for name in ("image", "objects") if name in features}
     if any(known.size == 0 for known in profiles.values()):
@@ -59,7 +58,7 @@ def _marker(
     scale = feature_scale(split) if config.data.normalize and features else 1.0
     if parent is not None and (shared := inputs & FEATURES & parent.widths.keys()):
         check_features(parent, split, shared)
-        scale = parent.marker.scale
+        scale = parent.metadata.scale
     others = {
         "source": 1,
         "source_vector": source.config.model.hidden if source else 0,
@@ -70,24 +69,25 @@ def _marker(
         TrainedOn(str(x.path), x.fingerprint, x.summary, x.origin.extractor, x.origin.recipe)
         for x in sets
     )
-    return Marker(first, widths, scale, profiles, more, tasks_of(config, lessons))
+    return RunMetadata(first, widths, scale, profiles, more, tasks_of(config, parts))
 
 
 def _create(
     folder: Path, config: Config, sets: Sequence[Dataset], source: Run | None, parent: Run | None
 ) -> Run:
     with muted():
-        lessons, exam = lessons_of(config, sets), held_out(config, sets)
-    marker = _marker(config, sets, lessons, source, parent)
-    exam.split.captions(config.language)
-    if "source" in marker.widths and not any(lesson.task.source for lesson in lessons):
+        parts, validation = training_data(config, sets), validation_data(config, sets)
+    metadata = _metadata(config, sets, parts, source, parent)
+    validation.split.captions(config.language)
+    if "source" in metadata.widths and not any(part.task.source for part in parts):
         raise MmcapError(
             f"no training caption has a source sentence in {config.data.source}. Add a data set "
             "of translations, or set model.words=false."
         )
-    run = create_run(folder, config, _vocabulary(config, lessons, parent), marker)
-    for lesson in (exam, *lessons[1:]) if source is None else ():
-        columns_for(run, lesson.split, lesson.task)  # refuses what these features cannot serve
+    run = create_run(folder, config, _vocabulary(config, parts, parent), metadata)
+    if source is None:
+        for part in (validation, *parts[1:]):
+            inputs_for(run, part.split, part.task)  # refuses features that do not fit
     if parent is not None:
         start_from(run, parent)
     return run
@@ -101,7 +101,7 @@ def _check_source(source: Run, config: Config, data: Dataset) -> None:
         )
     if not is_finished(source.config.train, source.history()):
         raise MmcapError(f"{source.path} is not finished. Train it to the end first.")
-    columns_for(source, data.split("val"))
+    inputs_for(source, data.split("val"), resolve_task(source.config, None))
 
 
 def create(

@@ -1,7 +1,6 @@
 """One update of the parameters."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,9 +12,10 @@ from jaxtyping import Array, Float
 
 from mmcap.base import devices
 from mmcap.config.keys import TrainConfig
-from mmcap.data.batches import Batch
-from mmcap.kernels.matmul import BFLOAT16
+from mmcap.data.batches import Arrays
 from mmcap.models.base import Captioner, Params
+from mmcap.models.registry import initial_params
+from mmcap.runs.run import Run
 
 
 class TrainState(NamedTuple):
@@ -67,12 +67,13 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
 
 
 @cache
-def _initialiser(model: Captioner) -> Callable[[np.uint32], Params]:
-    return jax.jit(lambda seed: model.initial_params(jax.random.key(seed)))
+def _initialiser(model: Captioner, **widths: int) -> Callable[[np.uint32], Params]:
+    return jax.jit(lambda seed: initial_params(model, widths, jax.random.key(seed)))
 
 
-def initial_state(model: Captioner, config: TrainConfig, seed: int) -> TrainState:
-    params = _initialiser(model)(np.uint32(seed))
+def initial_state(run: Run) -> TrainState:
+    config = run.config.train
+    params = _initialiser(run.model, **run.widths)(np.uint32(run.config.seed))
     average = None if config.average is None else jax.tree.map(jnp.copy, params)
     return placed(params, jax.jit(make_optimizer(config).init)(params), 0, average)
 
@@ -83,16 +84,10 @@ def placed(
     return devices.replicate(TrainState(params, optimizer, np.int32(step), np.float32(0), average))
 
 
-def essentials(config: TrainConfig) -> TrainConfig:
-    """Without what only the loop reads, so that runs which differ in that share one step."""
-    idle = ("learning_rate", "max_epochs", "patience", "select", "buckets", "loader", "tensorboard")
-    return replace(config, **{name: getattr(TrainConfig(), name) for name in idle})
-
-
 @cache
 def make_step(
     model: Captioner, config: TrainConfig, several_seeds: bool = False
-) -> Callable[[TrainState, Settings, Batch], TrainState]:
+) -> Callable[[TrainState, Settings, Arrays], TrainState]:
     """The loss is the weighted token losses, summed and divided by the configured batch size.
 
     So a token counts the same in every batch, however many devices or filler rows there are.
@@ -100,21 +95,26 @@ def make_step(
     of the batch.
     """
     optimizer = make_optimizer(config)
+    model = model.clone(bfloat16=config.precision == "bfloat16")
 
-    def summed_loss(params: Params, batch: Batch, key: jax.Array) -> Float[Array, ""]:
+    def summed_loss(params: Params, batch: Arrays, key: jax.Array) -> Float[Array, ""]:
         losses: Any = model.apply(
-            {"params": params}, batch, config.label_smoothing, rngs={"dropout": key}
+            {"params": params},
+            batch,
+            True,
+            config.label_smoothing,
+            rngs={"dropout": key},
+            method="token_losses",
         )
         return jnp.sum(losses * batch["weights"]) / config.batch_size
 
-    def update(state: TrainState, settings: Settings, batch: Batch) -> TrainState:
+    def update(state: TrainState, settings: Settings, batch: Arrays) -> TrainState:
         key = devices.own_key(jax.random.fold_in(jax.random.key(settings.seed), state.step))
-        with jax.default_matmul_precision(BFLOAT16 if config.precision == "bfloat16" else None):
-            loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
+        loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
         direction, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
         params = jax.tree.map(lambda p, d: p - settings.learning_rate * d, state.params, direction)
         average = None
-        if config.average is not None:  # at first it follows closely, to forget the random start
+        if config.average is not None:  # its decay starts low, to forget the random weights
             keep = jnp.minimum(config.average, (state.step + 1) / (state.step + 10))
             average = optax.incremental_update(params, state.average, 1 - keep)
         total = state.loss + loss * config.batch_size

@@ -5,9 +5,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmcap.base import devices, hosts
+from mmcap.base import hosts
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, as_paths, is_vacant
+from mmcap.base.process import configure
 from mmcap.config.keys import Config
 from mmcap.config.loading import Overrides, load_config, parse_overrides
 from mmcap.data.store import Dataset
@@ -53,7 +55,6 @@ def _open(job: Job, sets: Sequence[Dataset]) -> Run:
 
 def train_runs(jobs: Sequence[Job], sets: Sequence[Dataset]) -> list[Run]:
     """Train or resume one run, or several seeds of one config together."""
-    devices.configure()
     runs = [_open(job, sets) for job in jobs]
     with ExitStack() as locks:
         for run, job in zip(runs, jobs, strict=True):
@@ -72,6 +73,7 @@ def _open_sets(data: PathLike | Sequence[PathLike]) -> list[Dataset]:
     return sets
 
 
+@checked
 def train(
     config: PathLike,
     data: PathLike | Sequence[PathLike],
@@ -81,13 +83,25 @@ def train(
     source_run: PathLike | None = None,
     init: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Train `config`, a YAML path or shipped name, into the folder `out`, or resume that run.
+    """Train a model, or resume its run. This calls `mmcap.configure`.
 
-    `data` is a data set or several. `overrides` are "KEY=VALUE" strings or a mapping. A new run
-    starts from the weights of the run `init`, if given. A transfer config first trains its source
-    model, with the same overrides, unless `source_run` names a finished one or `init` has one.
-    Returns the metrics of the best epoch.
+    Args:
+        config: A YAML file or a shipped name, such as "elliott/mlm".
+        data: A data set, or a list of them.
+        out: The run's folder. An existing run is resumed.
+        overrides: Config keys, as a dict or as "KEY=VALUE" strings.
+        source_run: For a transfer config, a finished run to use as the source model. Otherwise the
+            source model of `init` is used, or one is trained first with the same overrides.
+        init: A run whose best weights the new run starts from.
+
+    Returns:
+        The best epoch's line of `metrics.jsonl`.
+
+    >>> best = train("elliott/mlm", "data", "new-run", {"model.hidden": 8, "train.max_epochs": 1})
+    >>> best["epoch"]
+    1
     """
+    configure()
     keys, sets = parse_overrides(overrides), _open_sets(data)
     resolved = resolve(load_config(config, keys), sets)
     parent = open_run(init) if init is not None and is_vacant(Path(out)) else None

@@ -2,29 +2,28 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from mmcap.base.errors import MmcapError
+from mmcap.config.decoding import resolve_options
 from mmcap.data.batches import Examples
-from mmcap.data.store import Split
-from mmcap.decoding.decoder import Search
 from mmcap.inference.captions import Member, caption_all
-from mmcap.inference.columns import columns_for
 from mmcap.inference.forced import perplexity
+from mmcap.inference.inputs import inputs_for
 from mmcap.metrics.references import ReferenceSet, ScoringOptions
 from mmcap.metrics.scoring import score_captions
 from mmcap.runs.run import Run, Trained
-from mmcap.runs.tasks import Task
+from mmcap.training.task_data import TaskData
 
 
 class Validation:
-    def __init__(self, run: Run, split: Split, task: Task) -> None:
+    def __init__(self, run: Run, data: TaskData) -> None:
+        split, task = data.split, data.task
         config, captions = run.config, split.captions(task.lang)
-        self._columns = columns_for(run, split, task, cached=True)
+        self._inputs = inputs_for(run, split, task, cached=True)
         self._examples = Examples.encode(captions, run.vocabulary)
         options = ScoringOptions(lowercase=config.data.lowercase or not config.data.subwords)
         self._references = ReferenceSet(split.ids, captions, task.lang, options)
-        self._search = Search(replace(config.decode, beam=config.train.validation_beam))
+        self._options = resolve_options(config.decode, {"beam": config.train.validation_beam})
         self._select = select = config.train.select
         if select != "bleu4":  # a metric that cannot work should say so before the first epoch
             self._score([texts[0] for texts in captions], [select])
@@ -38,8 +37,8 @@ class Validation:
         return {f"val_{name}": score for name, score in report.text_scores().items()}
 
     def measure(self, trained: Trained) -> dict[str, float]:
-        start, members = time.perf_counter(), [Member(trained, self._columns)]
-        texts = [caption.text for caption in caption_all(members, self._search)]
+        start, members = time.perf_counter(), [Member(trained, self._inputs)]
+        texts = [caption.text for caption in caption_all(members, self._options)]
         line = self._score(texts, list(dict.fromkeys(["bleu4", "cider", self._select])))
         line["val_perplexity"] = perplexity(members, self._examples)
         return line | {"val_seconds": round(time.perf_counter() - start, 3)}

@@ -45,7 +45,6 @@ class Network:
     """`role` is backbone or detector. `name` is a folder, or a full or short name on the hub."""
 
     def __init__(self, role: str, name: str, size: int) -> None:
-        devices.configure()
         published = fetch(_SHORT.get(name.lower(), name), f"--{role}")
         self.name, self.digest, config = published.name, published.digest, published.config
         kind = str(config.get("model_type") or config.get("architecture"))

@@ -1,7 +1,6 @@
 """Published weights, from the Hugging Face hub or a folder."""
 
 import hashlib
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from mmcap.base.console import note
+from mmcap.base.console import note, quiet_logger
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import read_json
 from mmcap.data.recipe import is_hub_name
@@ -34,9 +33,9 @@ def _from_hub(name: str, file: str, option: str) -> Path:
     if isinstance(cached := try_to_load_from_cache(name, file), str):
         return Path(cached)
     note(f"downloading {file} of {name}")
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return Path(str(hf_hub_download(name, file)))
+        with quiet_logger("huggingface_hub"):
+            return Path(str(hf_hub_download(name, file)))
     except Exception as error:  # the hub's client raises its own kinds and its HTTP library's
         raise MmcapError(
             f"the model {name} is needed, and is neither cached nor downloadable "

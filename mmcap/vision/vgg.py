@@ -3,7 +3,7 @@
 import jax
 from flax import linen as nn
 
-from mmcap.base.devices import in_memory
+from mmcap.kernels.matmul import in_memory
 from mmcap.vision.convert import Tree, dense
 from mmcap.vision.layers import Convolution, Dense, Features, Pixels
 from mmcap.vision.published import Published

@@ -9,48 +9,51 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+import mmcap
 from bench.works import Round, Work
 from mmcap.base import devices
+from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
 from mmcap.data.recipe import Recipe
 from mmcap.data.store import Dataset
-from mmcap.decoding.decoder import Search
 from mmcap.inference.captions import Member, caption_all
-from mmcap.inference.columns import columns_for
+from mmcap.inference.inputs import inputs_for
 from mmcap.runs.history import Progress
 from mmcap.runs.run import Run, Trained
+from mmcap.runs.tasks import resolve_task
 from mmcap.training import setup
-from mmcap.training.epoch import Learner, train_epoch
-from mmcap.training.feed import Feed
+from mmcap.training.epoch import Trainer, train_epoch
 from mmcap.training.languages import resolve
-from mmcap.training.lessons import lessons_of
 from mmcap.training.step import initial_state
+from mmcap.training.task_data import feed_for, training_data
 from mmcap.vision.extractor import Extractor
 from mmcap.vision.photos import photos_in
 
 _BRIEF_EPOCHS = 4  # of training, before decoding is timed
 
+mmcap.configure()
 
-def _learner(folder: Path, config: Config, data: Dataset) -> Learner:
+
+def _trainer(folder: Path, config: Config, data: Dataset) -> Trainer:
     run = setup.create(folder, resolve(config, [data]), [data])
-    state = initial_state(run.model, config.train, config.seed)
-    return Learner(run, Feed(run, lessons_of(run.config, [data])), state, Progress([]))
+    state = initial_state(run)
+    return Trainer(run, feed_for(run, training_data(run.config, [data])), state, Progress([]))
 
 
-def _epoch(groups: list[list[Learner]]) -> tuple[int, float]:
+def _epoch(groups: list[list[Trainer]]) -> tuple[int, float]:
     tokens, loss = 0, 0.0
     for group in groups:
-        for learner, done in zip(group, train_epoch(group), strict=True):
+        for trainer, done in zip(group, train_epoch(group), strict=True):
             # An infinite loss keeps the learning rate where it is, as the peer's stays.
-            learner.progress = Progress([*learner.progress.history, {"train_loss": np.inf}])
+            trainer.progress = Progress([*trainer.progress.history, {"train_loss": np.inf}])
             tokens, loss = tokens + done.tokens, loss + done.loss
     return tokens, loss / tokens
 
 
 def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     data, configs = Dataset(folder / "data"), [replace(config, seed=n) for n in range(work.seeds)]
-    learners = [_learner(folder / f"{side}{work.seeds}-{c.seed}", c, data) for c in configs]
-    return lambda: _epoch([learners] if side == "mmcap" else [[one] for one in learners])
+    trainers = [_trainer(folder / f"{side}{work.seeds}-{c.seed}", c, data) for c in configs]
+    return lambda: _epoch([trainers] if side == "mmcap" else [[one] for one in trainers])
 
 
 def train_briefly(config: Config, folder: Path) -> None:
@@ -58,22 +61,22 @@ def train_briefly(config: Config, folder: Path) -> None:
     adam = {"optimizer": "adam", "learning_rate": 4e-3, "halve_below": None, "clip_norm": None}
     recipe = replace(config.train, **adam)
     brief = replace(config, train=recipe, model=replace(config.model, dropout=0))
-    learner = _learner(folder / "trained", brief, Dataset(folder / "data"))
+    trainer = _trainer(folder / "trained", brief, Dataset(folder / "data"))
     for _ in range(_BRIEF_EPOCHS):
-        _epoch([[learner]])
-    weights = flatten_dict(jax.device_get(learner.state.params), sep=".")
-    np.savez(folder / "weights.npz", scale=learner.run.marker.scale, **weights)
+        _epoch([[trainer]])
+    weights = flatten_dict(jax.device_get(trainer.state.params), sep=".")
+    np.savez(folder / "weights.npz", scale=trainer.run.metadata.scale, **weights)
 
 
 def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     run = Run(folder / "trained")
     weights = {key: x for key, x in np.load(folder / "weights.npz").items() if key != "scale"}
     trained = Trained(run, devices.replicate(unflatten_dict(weights, sep=".")))
-    columns = columns_for(run, Dataset(folder / "data").split("test"))
-    settings = replace(config.decode, beam=work.beam or 1)
+    inputs = inputs_for(run, Dataset(folder / "data").split("test"), resolve_task(run.config, None))
+    options = resolve_options(config.decode, {"beam": work.beam})
 
     def decode() -> tuple[int, list[str]]:
-        captions = caption_all([Member(trained, columns)], Search(settings))
+        captions = caption_all([Member(trained, inputs)], options)
         return len(captions), [caption.text for caption in captions]
 
     return decode

@@ -26,7 +26,8 @@ def _watch_memory(peak: list[int]) -> None:
 
 
 def _train(folder: Path, model: str, out: str) -> dict[str, Any]:
-    from mmcap.training import epoch, feed
+    from mmcap.data import feed
+    from mmcap.training import epoch
 
     make_step, whole, feeds, steps = epoch.make_step, feed.Feed.__len__, [], []
 

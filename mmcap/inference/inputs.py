@@ -1,4 +1,4 @@
-"""A split's input columns for a run's model."""
+"""A split's inputs as a run's model needs them."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,16 +8,15 @@ import numpy as np
 from mmcap.base import hosts
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import staged
-from mmcap.config.keys import DataConfig
-from mmcap.data.batches import Columns, Examples, Sources
+from mmcap.data.batches import Examples, SourceSentences, SplitInputs
 from mmcap.data.containers import open_npy
-from mmcap.data.objects import select_objects
 from mmcap.data.ragged import offsets_of
 from mmcap.data.store import Split
+from mmcap.data.task import Task
 from mmcap.inference.forced import last_states
 from mmcap.runs.feature_checks import check_features
 from mmcap.runs.run import Run
-from mmcap.runs.tasks import Task, task_for
+from mmcap.runs.tasks import resolve_task
 
 
 def _save(path: Path, vectors: np.ndarray) -> None:
@@ -33,36 +32,32 @@ def _source_vectors(source: Run, split: Split, cache: Path | None) -> np.ndarray
             if (vectors := open_npy(cache)).shape == shape:
                 return vectors
     examples = Examples.encode(sentences, source.vocabulary)
-    vectors = last_states(source.best(), columns_for(source, split), examples)
+    inputs = inputs_for(source, split, resolve_task(source.config, None))
+    vectors = last_states(source.best(), inputs, examples)
     if cache is not None:
         hosts.on_lead(_save, cache, vectors)
     return vectors
 
 
-def _sources(run: Run, split: Split, lang: str, cached: bool) -> Sources:
+def _sources(run: Run, split: Split, lang: str, cached: bool) -> SourceSentences:
     sentences = split.captions(lang)
-    offsets = offsets_of([len(texts) for texts in sentences])
     if run.source is None:
-        return Sources(Examples.encode(sentences, run.vocabulary).tokens, offsets)
+        return SourceSentences.encode(sentences, run.vocabulary)
+    offsets = offsets_of([len(texts) for texts in sentences])
     cache = run.path / "cache" / f"source-vectors-{split.name}.npy"
     cached = cached and split.data.fingerprint == run.fingerprint
-    return Sources(_source_vectors(run.source, split, cache if cached else None), offsets)
+    return SourceSentences(_source_vectors(run.source, split, cache if cached else None), offsets)
 
 
-def columns_for(
-    run: Run,
-    split: Split,
-    task: Task | None = None,
-    data: DataConfig | None = None,
-    *,
-    cached: bool = False,
-) -> Columns:
+def inputs_for(run: Run, split: Split, task: Task, *, cached: bool = False) -> SplitInputs:
     """With `cached`, the source vectors of the run's first data set are kept in the run."""
-    task = task or task_for(run.config, split)
     check_features(run, split, task.inputs)
-    objects = None
-    if "objects" in task.inputs or ("image" in task.inputs and "image" not in split.arrays):
-        objects = select_objects(split.arrays, split.rows, data or run.config.data, run.config.seed)
-    sources = _sources(run, split, task.source, cached) if task.source else None
-    scale, language = run.marker.scale, run.config.targets.index(task.lang)
-    return Columns(task.inputs, split.arrays, split.rows, objects, sources, scale, language)
+    return SplitInputs.of(
+        split,
+        task,
+        run.config.data,
+        run.config.seed,
+        sources=_sources(run, split, task.source, cached) if task.source else None,
+        scale=run.metadata.scale,
+        language=run.config.targets.index(task.lang),
+    )

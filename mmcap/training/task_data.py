@@ -1,18 +1,24 @@
 """What a run learns from: a training split for each of its data sets and target languages."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from mmcap.base import devices, hosts
 from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError, some
 from mmcap.config.keys import Config
+from mmcap.data.batches import Examples
+from mmcap.data.feed import Feed, HostShare
 from mmcap.data.store import Dataset, Split
-from mmcap.runs.tasks import Task, task_for
+from mmcap.data.task import Task
+from mmcap.inference.inputs import inputs_for
+from mmcap.runs.run import Run
+from mmcap.runs.tasks import resolve_task
 from mmcap.text.tokenizer import tokenize
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TaskData:
     task: Task
     split: Split
 
@@ -21,9 +27,9 @@ class Lesson:
         return self.split.captions(self.task.lang)
 
 
-def _only_new(lesson: Lesson, earlier: Sequence[Lesson]) -> Lesson | None:
-    """Leave out the captions that an earlier data set teaches for the same image and task."""
-    task, split = lesson.task, lesson.split
+def _only_new(part: TaskData, earlier: Sequence[TaskData]) -> TaskData | None:
+    """Leave out the captions that an earlier data set has for the same image and task."""
+    task, split = part.task, part.split
     seen = {
         (str(image), *tokenize(text))
         for other in earlier
@@ -32,20 +38,19 @@ def _only_new(lesson: Lesson, earlier: Sequence[Lesson]) -> Lesson | None:
         for text in texts
     }
     if not seen:
-        return lesson
+        return part
     new = [
         [text for text in texts if (str(image), *tokenize(text)) not in seen]
-        for image, texts in zip(split.ids, lesson.captions, strict=True)
+        for image, texts in zip(split.ids, part.captions, strict=True)
     ]
-    if repeated := sum(map(len, lesson.captions)) - sum(map(len, new)):
+    if repeated := sum(map(len, part.captions)) - sum(map(len, new)):
         note(f"{repeated:,} {task.lang} captions of {split.data.path} are in an earlier data set")
-    texts = [text | {task.lang: own} for text, own in zip(split.texts, new, strict=True)]
     kept = [row for row, own in enumerate(new) if own]
-    return Lesson(task, replace(split, texts=texts).only(kept)) if kept else None
+    return TaskData(task, split.with_captions(task.lang, new).only(kept)) if kept else None
 
 
-def lessons_of(config: Config, sets: Sequence[Dataset]) -> list[Lesson]:
-    lessons: list[Lesson] = []
+def training_data(config: Config, sets: Sequence[Dataset]) -> list[TaskData]:
+    parts: list[TaskData] = []
     for data in sets:
         if not (targets := [lang for lang in config.targets if lang in data.languages]):
             raise MmcapError(
@@ -53,39 +58,46 @@ def lessons_of(config: Config, sets: Sequence[Dataset]) -> list[Lesson]:
                 "one of its languages to data.more_targets."
             )
         split = data.split("train")
-        for task in (task_for(config, split, lang) for lang in targets):
-            if lesson := _only_new(Lesson(task, task.captioned(split)), lessons):
-                lessons.append(lesson)
-    return lessons
+        for task in (resolve_task(config, split, lang) for lang in targets):
+            if part := _only_new(TaskData(task, task.captioned(split)), parts):
+                parts.append(part)
+    return parts
 
 
-def held_out(config: Config, sets: Sequence[Dataset]) -> Lesson:
+def validation_data(config: Config, sets: Sequence[Dataset]) -> TaskData:
     """What validation scores: the first target language, on the first data set that has it."""
     split = next(data for data in sets if config.language in data.languages).split("val")
-    task = task_for(config, split)
-    return Lesson(task, task.captioned(split))
+    task = resolve_task(config, split)
+    return TaskData(task, task.captioned(split))
 
 
-def sentences_of(lessons: Sequence[Lesson]) -> Iterator[str]:
-    """All the text that the model's own vocabulary has to cover."""
-    for lesson in lessons:
-        source = lesson.task.source if "source" in lesson.task.inputs else None
-        for lang in filter(None, (lesson.task.lang, source)):
-            yield from (text for texts in lesson.split.captions(lang) for text in texts)
+def feed_for(run: Run, parts: Sequence[TaskData]) -> Feed:
+    """This host's share of the run's training batches."""
+    encoded = []
+    for part in parts:
+        captions = part.captions
+        if run.config.train.self_critical:  # an image is one example, and its captions are sampled
+            captions = [[""]] * len(captions)
+        inputs = inputs_for(run, part.split, part.task, cached=True)
+        encoded.append((inputs, Examples.encode(captions, run.vocabulary)))
+    share = HostShare(devices.padded_rows(run.config.train.batch_size), hosts.own_share)
+    return Feed(encoded, run.config, run.model.compile_cost, share)
 
 
-def tasks_of(config: Config, lessons: Sequence[Lesson]) -> list[str]:
+def tasks_of(config: Config, parts: Sequence[TaskData]) -> list[str]:
     """Every task that training will meet, with those that come of dropping an input."""
     shares = {"source": config.data.drop_source, "image": config.data.drop_image}
-    tasks = [lesson.task for lesson in lessons]
+    tasks = [part.task for part in parts]
     tasks += [t.without(name) for t in tasks for name in shares if t.has_both and shares[name]]
     return sorted(set(map(str, tasks)))
 
 
 def warn_of_leaks(sets: Sequence[Dataset]) -> None:
     """One set's training images may be held out by another. Only equal ids can show it."""
-    for data in sets if len(sets) > 1 else ():
+    for data in sets:
         others = [other for other in sets if other is not data]
+        if not others:
+            return
         trained = {str(image) for other in others for image in other.split("train").ids}
         for split in data.all_splits():
             if split.name != "train" and (seen := trained.intersection(map(str, split.ids))):

@@ -1,0 +1,256 @@
+"""A prepared data set, as users' own training scripts see it."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
+
+from mmcap.base.arguments import checked
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike
+from mmcap.base.schema import validate, validate_field
+from mmcap.config.keys import Config, DataConfig, TrainConfig
+from mmcap.data.batches import (
+    FILLER,
+    Batch,
+    Examples,
+    SourceSentences,
+    SplitInputs,
+    common_width,
+    in_batches,
+)
+from mmcap.data.feed import Feed
+from mmcap.data.languages import choose_language
+from mmcap.data.names import language_code, split_name
+from mmcap.data.profile import feature_scale
+from mmcap.data.references import References
+from mmcap.data.store import Dataset as Store
+from mmcap.data.store import Split
+from mmcap.data.task import Task
+from mmcap.data.vocabularies import learn_vocabulary
+from mmcap.text.vocabulary import Vocabulary
+
+
+def _data_config(keys: dict[str, Any], origin: str) -> DataConfig:
+    return validate(DataConfig, keys, origin)
+
+
+class Dataset:
+    """A data set that `mmcap prepare` wrote, read for one target language.
+
+    `batches`, `inputs` and `references` all leave out the images that have no caption in `lang`
+    or in `source`, so their rows stay aligned.
+
+    Args:
+        path: The data set's folder.
+        lang: The language of the captions. The default is the only one, or else English.
+        source: The language of the source sentences, if the model is to read them.
+        objects: Whether batches hold the objects, if the data set has any.
+        max_objects: The number of best objects to keep for each image.
+        object_threshold: The score that an object must exceed.
+        object_order: "score", "area", "position", "random" or "file". The default is "score", or
+            "file" for objects without scores.
+        max_words: `batches` cuts captions after this many tokens.
+        pairing: How `batches` picks among several source sentences: "random" or "aligned".
+        normalize: Whether to divide the features by the training images' root mean square.
+
+    >>> dataset = Dataset("data")
+    >>> vocabulary = dataset.vocabulary(min_count=1)
+    >>> batch = next(dataset.batches("train", vocabulary, batch_size=8))
+    >>> sorted(batch)
+    ['image', 'index', 'object_count', 'objects', 'targets', 'tokens', 'weights']
+    """
+
+    @checked
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        lang: str | None = None,
+        source: str | None = None,
+        objects: bool = True,
+        max_objects: int = 7,
+        object_threshold: float = 0.5,
+        object_order: str | None = None,
+        max_words: int = 128,
+        pairing: str = "random",
+        normalize: bool = True,
+    ) -> None:
+        self._store = store = Store(path)
+        lang = choose_language("lang", lang and language_code(lang), store.languages or ["en"])
+        if source is not None:
+            others = [other for other in store.languages if other != lang]
+            source = choose_language("source", language_code(source), others)
+        by_default = "score" if "object_scores" in store.arrays else "file"
+        keys = {
+            "target": lang,
+            "source": source,
+            "max_objects": max_objects,
+            "object_threshold": object_threshold,
+            "object_order": object_order or by_default,
+            "max_words": max_words,
+            "pairing": pairing,
+            "normalize": normalize,
+        }
+        self._config, self._objects = _data_config(keys, "Dataset()"), objects
+        self._feeds: dict[tuple[Any, ...], Feed] = {}
+
+    @property
+    def splits(self) -> list[str]:
+        """The names of its splits."""
+        return list(self._store.split_names)
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes of all the languages that it has captions in."""
+        return list(self._store.languages)
+
+    @cached_property
+    def scale(self) -> float:
+        """The number that the features are divided by."""
+        if not (self._config.normalize and self._store.arrays):
+            return 1.0
+        if "train" not in self.splits:
+            raise MmcapError(
+                f"{self._store.path} has no train split to take the features' scale from. Open it "
+                "with the `dataset` method of a loaded model, or pass normalize=False."
+            )
+        return feature_scale(self._open("train")[0])
+
+    def _task(self, split: Split) -> Task:
+        inputs = set()
+        if split.arrays:
+            inputs.add("image")
+        if self._objects and "object_features" in split.arrays:
+            inputs.add("objects")
+        if self._config.source:
+            inputs.add("source")
+        return Task(str(self._config.target), frozenset(inputs), self._config.source)
+
+    def _open(self, name: str) -> tuple[Split, Task]:
+        split = self._store.split(name if name in self.splits else split_name(name))
+        task = self._task(split)
+        return task.captioned(split), task
+
+    def _inputs(self, split: Split, task: Task, vocabulary: Vocabulary | None) -> SplitInputs:
+        sources = None
+        if task.source:
+            if vocabulary is None:
+                raise MmcapError("the source sentences need a vocabulary. Pass it to `inputs`.")
+            sources = SourceSentences.encode(split.captions(task.source), vocabulary)
+        return SplitInputs.of(split, task, self._config, 0, sources=sources, scale=self.scale)
+
+    @checked
+    def vocabulary(
+        self,
+        *,
+        min_count: int = 3,
+        rare_words: str = "unk",
+        subwords: int | None = None,
+        lowercase: bool = False,
+    ) -> Vocabulary:
+        """Learn a vocabulary from the training split's captions and any source sentences.
+
+        Args:
+            min_count: The number of times that a word must occur.
+            rare_words: "unk" turns other words into UNK, and "drop" deletes them.
+            subwords: The size of a subword vocabulary to learn in place of words.
+            lowercase: Whether the subwords are in lower case. Words always are.
+
+        >>> vocabulary = Dataset("data").vocabulary(min_count=1)
+        >>> vocabulary.decode(vocabulary.encode("A black dog, or a zebra?"))
+        'a black dog <unk> a <unk>'
+        """
+        keys = {"min_count": min_count, "rare_words": rare_words, "subwords": subwords}
+        config = _data_config(
+            asdict(self._config) | keys | {"lowercase": lowercase}, "vocabulary()"
+        )
+        split, task = self._open("train")
+        return learn_vocabulary(config, task.sentences(split))
+
+    @checked
+    def batches(
+        self,
+        split: str,
+        vocabulary: Vocabulary,
+        batch_size: int = 64,
+        *,
+        seed: int = 0,
+        epoch: int = 0,
+    ) -> Iterator[Batch]:
+        """Yield every caption of a split once, in shuffled batches for training.
+
+        A batch holds captions of similar length, so there are up to 16 shapes. Every batch has
+        `batch_size` rows, and those that only fill one up have weight 0. The same `seed` and
+        `epoch` give the same batches.
+
+        >>> dataset = Dataset("data")
+        >>> batches = dataset.batches("val", dataset.vocabulary(), batch_size=8, seed=0, epoch=1)
+        >>> [len(batch["targets"]) for batch in batches]
+        [8, 8, 8]
+        """
+        validate_field(NonNegativeInt, epoch, "epoch")
+        if (key := (split, vocabulary, batch_size, seed)) not in self._feeds:
+            train = validate(
+                TrainConfig, {"batch_size": batch_size, "loader": "plain"}, "batches()"
+            )
+            config = validate(
+                Config, {"seed": seed, "data": self._config, "train": train}, "batches()"
+            )
+            images, task = self._open(split)
+            examples = Examples.encode(images.captions(task.lang), vocabulary)
+            feed = Feed([(self._inputs(images, task, vocabulary), examples)], config)
+            self._feeds = {k: x for k, x in self._feeds.items() if k[0] != split} | {key: feed}
+        return cast(Iterator[Batch], self._feeds[key].epoch(epoch))
+
+    @checked
+    def inputs(
+        self,
+        split: str,
+        vocabulary: Vocabulary | None = None,
+        *,
+        batch_size: int = 256,
+        pad: bool = False,
+    ) -> Iterator[Batch]:
+        """Yield what a model reads for decoding: a row for each image, in the split's order.
+
+        Args:
+            split: The split's name.
+            vocabulary: Needed only for source sentences. An image's first sentence is read.
+            batch_size: The rows of a batch. The last batch can have fewer.
+            pad: Whether to fill up the last batch, with rows whose "index" is -1, so that it can
+                be shared evenly among devices.
+
+        >>> [len(batch["image"]) for batch in Dataset("data").inputs("val", batch_size=8)]
+        [8, 8, 4]
+        """
+        batch_size = validate_field(PositiveInt, batch_size, "batch_size")
+        images, task = self._open(split)
+        inputs = self._inputs(images, task, vocabulary)
+        words = common_width(inputs.source_lengths.max())
+        batches = in_batches(
+            np.arange(len(images)), batch_size if pad else min(batch_size, len(images))
+        )
+        return (
+            cast(
+                Batch,
+                inputs.gather(
+                    rows if pad else rows[rows != FILLER], inputs.common_items, words=words
+                ),
+            )
+            for rows in batches
+        )
+
+    @checked
+    def references(self, split: str) -> References:
+        """Return each image's captions as they were written, in the order of `inputs`.
+
+        >>> references = Dataset("data", lang="de").references("test")
+        >>> references.ids[0], references[0]
+        ('scene00620.jpg', ['Ein brauner Vogel sitzt am Strand.'])
+        """
+        images, task = self._open(split)
+        return References(images.captions(task.lang), images.ids, task.lang)

@@ -1,0 +1,55 @@
+"""The loop of every search, which advances the images of a batch until all are done."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from mmcap.decoding.processors import Rows
+
+S = TypeVar("S", bound=Any)  # a search's state: arrays with a row for each image, and `position`
+
+_ALL = slice(None)
+
+
+class _Turn(NamedTuple):
+    everything: Any  # the state of all images
+    rows: Array  # the images that advance next
+    chosen: Any  # their state
+
+
+def run_until_done(
+    advance: Callable[[S, Rows], S], running: Callable[[S], Array], state: S, slots: int | None
+) -> S:
+    """Advance the images until none is `running`.
+
+    The first step runs before the loop, so it may change the structure and shapes of the state.
+    With `slots`, each later turn advances only that many running images, those furthest behind.
+    The shapes stay fixed, and yet an image that is done costs no more arithmetic.
+    """
+    state = advance(state, _ALL)
+    batch = state.position.shape[0]
+    if slots is None or slots >= batch:
+        return lax.while_loop(lambda x: running(x).any(), lambda x: advance(x, _ALL), state)
+
+    # The next rows are chosen at the end of a turn. At its start, XLA would fuse the gather into
+    # the step's kernels, and could then not vectorise them.
+    def choose(state: S) -> _Turn:
+        _, rows = lax.top_k(jnp.where(running(state), -state.position, -jnp.inf), slots)
+        return _Turn(state, rows, jax.tree.map(lambda x: x[rows], state))
+
+    def take(turn: _Turn) -> _Turn:
+        places = jnp.where(
+            running(turn.chosen), turn.rows, batch
+        )  # a place past the end is dropped
+        advanced = advance(turn.chosen, turn.rows)
+        return choose(
+            jax.tree.map(
+                lambda x, new: x.at[places].set(new, mode="drop"), turn.everything, advanced
+            )
+        )
+
+    return lax.while_loop(lambda turn: running(turn.chosen).any(), take, choose(state)).everything
