@@ -1,4 +1,4 @@
-"""BLEU, ROUGE-L and CIDEr-D as the COCO scorers define them, on PTB tokens and without Java."""
+"""BLEU, ROUGE-L and CIDEr-D as the COCO scorers define them, computed without Java."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,13 +8,12 @@ from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
 from pycocoevalcap.rouge.rouge import Rouge
 
 from mmcap.metrics.cider import Cider
-from mmcap.metrics.references import ReferenceSet, ptb
+from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import Metric, MetricError, Scores, Statistics, Totals, mean, per_image
-from mmcap.text.tokenizer import tokenize
 
 
 def bleu_from(order: int, totals: Totals, lang: str) -> Scores:
-    """Totals are the caption and reference lengths, then n-gram matches, then n-gram counts."""
+    """BLEU from the caption length, reference length, four n-gram matches and four counts."""
     tiny, small = 1e-15, 1e-9  # the reference scorer's guards against 0 / 0
     precisions = (totals[..., 2 : 2 + order] + tiny) / (totals[..., 6 : 6 + order] + small)
     brevity = np.minimum(0, 1 - (totals[..., 1] + small) / (totals[..., 0] + tiny))
@@ -24,14 +23,14 @@ def bleu_from(order: int, totals: Totals, lang: str) -> Scores:
 def bleu(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     rows = []
     for caption, own in zip(captions, references.tokens, strict=True):
-        counts = cook_test(ptb(caption), cook_refs(own), eff="closest")
+        counts = cook_test(references.tokenized(caption), cook_refs(own), eff="closest")
         rows.append([counts["testlen"], counts["reflen"], *counts["correct"], *counts["guess"]])
     return Statistics(np.array(rows, float))
 
 
 def rouge_l(captions: Sequence[str], references: ReferenceSet) -> Statistics:
-    pairs = zip(captions, references.tokens, strict=True)
-    return per_image([Rouge().calc_score([ptb(caption)], own) for caption, own in pairs])
+    pairs = zip(map(references.tokenized, captions), references.tokens, strict=True)
+    return per_image([Rouge().calc_score([caption], own) for caption, own in pairs])
 
 
 def _words(by_image: Sequence[Sequence[str]]) -> list[list[list[str]]]:
@@ -40,14 +39,16 @@ def _words(by_image: Sequence[Sequence[str]]) -> list[list[list[str]]]:
 
 def cider(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     idf = references.options.idf
-    documents = references.tokens if idf is None else [list(map(ptb, texts)) for texts in idf]
+    documents = references.tokens
+    if idf is not None:
+        documents = [list(map(references.tokenized, texts)) for texts in idf]
     if len(documents) < 2:
         raise MetricError(
             "CIDEr is undefined for one image, since it weighs n-grams by their rarity among the "
             "images. Pass --idf DATA to take those weights from a data set's training split."
         )
     scorer = Cider(_words(references.tokens), None if idf is None else _words(documents))
-    scores = scorer(list(map(tokenize, captions)), np.arange(len(captions))).tolist()
+    scores = scorer(list(map(references.tokenize, captions)), np.arange(len(captions))).tolist()
     return per_image(scores, "" if idf is None else f"idf:{len(documents)}-training-images")
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmcap.metrics.java import find_java, packaged, run_java
-from mmcap.metrics.references import ReferenceSet, ptb
+from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import Metric, MetricError, Scores, Statistics, Totals
 
 
@@ -74,6 +74,20 @@ def check(references: ReferenceSet) -> str:
     return find_java("METEOR")
 
 
+def _requests(captions: Sequence[str], references: ReferenceSet) -> str:
+    """The jar's input, which has a line for each image. No token can hold a line break."""
+    lines = []
+    for image, caption, own in zip(references.ids, captions, references.tokens, strict=True):
+        texts = [*own, references.tokenized(caption)]
+        if any("|||" in text for text in texts):
+            raise MetricError(
+                f"METEOR separates sentences by |||, which occurs in the text of image {image}. "
+                "Remove it, or use another tokenizer."
+            )
+        lines.append(" ||| ".join(["SCORE", *texts]) + "\n")
+    return "".join(lines)
+
+
 def meteor(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     java, lang = check(references), _language(references.lang)
     table = references.options.paraphrases or packaged(f"meteor/data/paraphrase-{lang}.gz")
@@ -91,10 +105,7 @@ def meteor(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     arguments += ["-lower" if lang == "other" else "-norm", "-m", " ".join(modules)]
     if "paraphrase" in modules:
         arguments += ["-a", table.resolve()]
-    # PTB tokens hold no line break and no `|||`, either of which would shift the replies.
-    pairs = zip(captions, references.tokens, strict=True)
-    lines = "".join(" ||| ".join(["SCORE", *own, ptb(caption)]) + "\n" for caption, own in pairs)
-    done = run_java(java, arguments, lines)
+    done = run_java(java, arguments, _requests(captions, references))
     replies = [line.split() for line in done.stdout.splitlines()]
     replies = [reply for reply in replies if len(reply) == _COUNTS and reply[0][0].isdigit()]
     if len(replies) != len(captions):

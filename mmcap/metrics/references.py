@@ -5,19 +5,35 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError, some
-from mmcap.text.tokenizer import tokenize
+from mmcap.text.languages import is_unspaced, lower
+from mmcap.text.mismatch import warn_of_mismatch
+from mmcap.text.scripts import UNSPACED
+from mmcap.text.tokenizer import Tokenizer, tokenize, tokenizer_for
 
 
 def ptb(text: str) -> str:
+    """The Penn Treebank tokens of a text, joined by spaces."""
     return " ".join(tokenize(text))
 
 
 @dataclass(frozen=True)
 class ScoringOptions:
-    lowercase: bool = False  # for sacreBLEU and chrF; the other metrics always lower-case
-    idf: Sequence[Sequence[str]] | None = None  # captions by image, for CIDEr's frequencies
-    paraphrases: Path | None = None  # METEOR's table
+    """The choices that change a score.
+
+    Attributes:
+        lowercase: Whether sacreBLEU, chrF and the tokeniser `none` ignore case. The other
+            tokenisers always do.
+        idf: Captions for each of some other images, from which CIDEr takes its n-gram weights.
+        paraphrases: The path of a paraphrase table for METEOR.
+        tokenizer: The name of a tokeniser, or None for the language's default.
+    """
+
+    lowercase: bool = False
+    idf: Sequence[Sequence[str]] | None = None
+    paraphrases: Path | None = None
+    tokenizer: str | None = None
 
 
 @dataclass(frozen=True)
@@ -27,8 +43,10 @@ class ReferenceSet:
     Attributes:
         ids: The images' ids.
         raw: Each image's references, as they were written.
-        tokens: The same as lower-cased tokens without punctuation, joined by spaces.
+        tokens: The same references as tokens joined by spaces. Split captions with `tokenize`
+            to compare them with these.
         lang: The language code.
+        options: The tokeniser and the other choices that change a score.
     """
 
     ids: Sequence[object]
@@ -42,13 +60,43 @@ class ReferenceSet:
             raise MmcapError(
                 f"no reference of {some(empty)} has any words. Correct or remove them."
             )
+        texts = [text for own in self.raw for text in own]
+        warn_of_mismatch(texts, self.lang, self.tokenizer, "the references' text")
+        chose_char = self.tokenizer.name == "char" and not is_unspaced(self.lang)
+        if chose_char and not any(map(UNSPACED.search, texts)):
+            warn(
+                "the tokenizer char splits only scripts without spaces, and keeps these "
+                "references' words whole. For a score on their characters, use the metric chrf."
+            )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return tokenizer_for(self.options.tokenizer, self.lang)
+
+    @property
+    def _lowers_first(self) -> bool:
+        return self.options.lowercase and self.tokenizer.name == "none"
+
+    def tokenize(self, text: str) -> list[str]:
+        """Split a caption in the same way as the references."""
+        if self._lowers_first:
+            text = lower(text, self.lang)
+        return self.tokenizer.tokenize(text)
+
+    def tokenized(self, text: str) -> str:
+        """A caption's tokens joined by spaces, which is the form of `tokens`."""
+        return " ".join(self.tokenize(text))
 
     @cached_property
     def tokens(self) -> list[list[str]]:
-        """PTB-tokenised references, less those that are only punctuation."""
-        return [[words for text in texts if (words := ptb(text))] for texts in self.raw]
+        """Each image's tokenised references, leaving out any that has no tokens."""
+        return [[words for text in own if (words := self.tokenized(text))] for own in self.raw]
 
     @property
     def signature(self) -> str:
         low, high = min(map(len, self.tokens)), max(map(len, self.tokens))
         return f"lang:{self.lang}|refs:{low if low == high else f'{low}-{high}'}"
+
+    @property
+    def tokenizer_signature(self) -> str:
+        return f"tok:{self.tokenizer.name}" + (",lowercase" if self._lowers_first else "")

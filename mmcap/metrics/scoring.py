@@ -69,7 +69,8 @@ class ScoreSheet:
     def scores(self) -> dict[str, Any]:
         """One flat object. A failed metric is None, with its cause under `<name>_error`."""
         values = self.model_scores | self.text_scores()
-        parts = [f"mmcap:{__version__}", self.references.signature, "tok:ptb", "scale:100"]
+        parts = [f"mmcap:{__version__}", self.references.signature]
+        parts += [self.references.tokenizer_signature, "scale:100"]
         parts += [self.settings, *(found.signature for found in self.statistics.values())]
         return {
             **{name: values.get(name) for name in self.names},
@@ -96,15 +97,24 @@ def _statistics(name: str, captions: Sequence[str], references: ReferenceSet) ->
     return found._replace(rows=np.asarray(found.rows, float))
 
 
+def _warn_of_case(captions: Sequence[str], references: ReferenceSet, names: Sequence[str]) -> None:
+    """Warn if lower-case captions meet cased references in a metric that tells them apart."""
+    if references.options.lowercase or any(text != text.lower() for text in captions):
+        return
+    if all(text == text.lower() for texts in references.raw for text in texts):
+        return
+    if references.tokenizer.name == "none":
+        warn("the tokenizer none keeps case, and only the references have any. Try --lowercase.")
+    elif {"sacrebleu", "chrf"}.intersection(names):
+        warn("sacreBLEU and chrF mind case, and only the references have any. Try --lowercase.")
+
+
 def score_captions(
     captions: Sequence[str], references: ReferenceSet, names: Sequence[str]
 ) -> ScoreSheet:
     """Score one caption for each image of `references`, by those of `names` that read text."""
     sheet = ScoreSheet(references, names)
-    cased = any(text != text.lower() for texts in references.raw for text in texts)
-    on_raw_text = {"sacrebleu", "chrf"}.intersection(names) and not references.options.lowercase
-    if on_raw_text and cased and all(text == text.lower() for text in captions):
-        warn("sacreBLEU and chrF mind case, and only the references have any. Try --lowercase.")
+    _warn_of_case(captions, references, names)
     for name in filter(METRICS.__contains__, names):
         try:
             sheet.statistics[name] = _statistics(name, captions, references)
@@ -162,6 +172,7 @@ def score(
     lowercase: bool = False,
     idf: GivenReferences | None = None,
     paraphrases: PathLike | None = None,
+    tokenizer: str | None = None,
 ) -> dict[str, Any]:
     """Score one caption for each image against its references.
 
@@ -172,9 +183,12 @@ def score(
             order of the captions, as a dict by image id, or from `Dataset.references`.
         lang: The language code. The default is that of `Dataset.references`, or else "en".
         metrics: Names, as a list or with commas. The default is BLEU-1 to 4, ROUGE-L and CIDEr.
-        lowercase: Whether sacreBLEU and chrF ignore case. The other metrics always do.
+        lowercase: Whether sacreBLEU, chrF and the tokeniser "none" ignore case. The other
+            tokenisers always do.
         idf: Other references, from which CIDEr takes its n-gram weights.
         paraphrases: A paraphrase table for METEOR.
+        tokenizer: "ptb", "unicode", "char" or "none". The default is "ptb" for English and
+            German, "char" for languages without spaces, and "unicode" for all others.
 
     Returns:
         Each metric's score times 100, the number of `images` and a `signature` of the settings.
@@ -192,6 +206,7 @@ def score(
         lowercase,
         None if idf is None else parse_references(idf)[1],
         Path(paraphrases) if paraphrases else None,
+        tokenizer,
     )
     reference_set = ReferenceSet(ids, paired, language_of(references, lang), options)
     return score_captions(texts, reference_set, names).scores()

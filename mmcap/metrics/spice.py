@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mmcap.metrics.java import find_java, packaged, run_java
-from mmcap.metrics.references import ReferenceSet, ptb
+from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import Metric, MetricError, Statistics, mean, per_image
 
 _CORENLP = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
@@ -36,7 +36,7 @@ def check(references: ReferenceSet) -> tuple[str, list[Path]]:
 def spice(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     java, jars = check(references)
     images = [
-        {"image_id": number, "test": ptb(caption), "refs": own}
+        {"image_id": number, "test": references.tokenized(caption), "refs": own}
         for number, (caption, own) in enumerate(zip(captions, references.tokens, strict=True))
     ]
     with TemporaryDirectory() as folder:

@@ -1,21 +1,39 @@
 """The translation metrics, by sacreBLEU: its BLEU, chrF, and BLEU on Moses tokens."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import regex
 import sacrebleu
 
 from mmcap.metrics.references import ReferenceSet
-from mmcap.metrics.registry import Metric, Scores, Statistics, Totals
+from mmcap.metrics.registry import Metric, MetricError, Scores, Statistics, Totals
+from mmcap.text.languages import UNSPACED_SCRIPTS, base_language, is_unspaced, lower
 
-# `force` silences a warning about tokenised input; `_measure` says itself how text was split.
+# `force` silences a warning about tokenised input; the signature says how text was split.
 SCORERS: dict[str, Callable[..., Any]] = {
     "sacrebleu": partial(sacrebleu.BLEU, force=True),
     "chrf": sacrebleu.CHRF,
     "moses_bleu": partial(sacrebleu.BLEU, tokenize="none", force=True),
 }
+_JOINER = regex.compile(r"\p{L}\p{M}*[\u200c\u200d]")
+
+
+def _sacrebleu_tokenizer(references: ReferenceSet) -> str:
+    """sacreBLEU's own tokeniser for the language.
+
+    For Japanese and Korean it would choose MeCab, which needs extra packages. Characters are used
+    even where those are installed, so that a score does not depend on the machine.
+    """
+    lang = base_language(references.lang)
+    if is_unspaced(references.lang):
+        return "zh" if lang in UNSPACED_SCRIPTS["Han"] and lang != "ja" else "char"
+    if lang == "ko" or references.tokenizer.name == "char":
+        return "char"
+    return "13a"
 
 
 def reduce_by(name: str, totals: Totals, lang: str) -> Scores:
@@ -27,7 +45,10 @@ def reduce_by(name: str, totals: Totals, lang: str) -> Scores:
 def _measure(
     name: str, captions: Sequence[str], references: ReferenceSet, clean: Callable[[str], str]
 ) -> Statistics:
-    scorer = SCORERS[name](lowercase=references.options.lowercase or name == "moses_bleu")
+    options: dict[str, Any] = {"lowercase": references.options.lowercase or name == "moses_bleu"}
+    if name == "sacrebleu":
+        options["tokenize"] = _sacrebleu_tokenizer(references)
+    scorer = SCORERS[name](**options)
     cleaned = [[clean(text) for text in texts if text.strip()] for texts in references.raw]
     # sacreBLEU wants a list for each reference number, with None where an image has fewer.
     streams = [
@@ -40,18 +61,45 @@ def _measure(
 
 
 def on_raw_text(name: str, captions: Sequence[str], references: ReferenceSet) -> Statistics:
-    return _measure(name, captions, references, lambda text: " ".join(text.split()))
+    """The statistics of sacreBLEU's BLEU or chrF, which keep punctuation."""
+
+    def clean(text: str) -> str:
+        if references.options.lowercase:  # sacreBLEU would lower every language as English
+            text = lower(text, references.lang)
+        return " ".join(text.split())
+
+    return _measure(name, captions, references, clean)
+
+
+def check_moses(references: ReferenceSet) -> None:
+    """Refuse text and tokenisers that the Moses tokeniser cannot serve."""
+    name = references.tokenizer.name
+    if name in ("char", "none"):
+        raise MetricError(
+            f"it splits text by Moses' rules, and cannot follow the tokenizer {name}. "
+            "Use bleu4 or sacrebleu."
+        )
+    if is_unspaced(references.lang):
+        raise MetricError("Moses cannot split a script without spaces. Use sacrebleu.")
+    if name == "unicode" and any(_JOINER.search(text) for own in references.raw for text in own):
+        raise MetricError(
+            "Moses breaks words at the zero-width joiners that these references have. "
+            "Use bleu4 or sacrebleu."
+        )
 
 
 def moses_bleu(captions: Sequence[str], references: ReferenceSet) -> Statistics:
     """BLEU on normalised, lower-cased Moses tokens, as the WMT multimodal tasks were scored."""
     from sacremoses import MosesPunctNormalizer, MosesTokenizer
 
+    check_moses(references)
     normalize = MosesPunctNormalizer(references.lang).normalize
     tokenize = partial(MosesTokenizer(references.lang).tokenize, return_str=True)
-    return _measure(
-        "moses_bleu", captions, references, lambda text: tokenize(normalize(text.lower()))
-    )
+
+    def clean(text: str) -> str:
+        return tokenize(normalize(lower(text, references.lang)))
+
+    return _measure("moses_bleu", captions, references, clean)
 
 
 def _metric(name: str, statistics: Callable[[Sequence[str], ReferenceSet], Statistics]) -> Metric:
@@ -61,4 +109,4 @@ def _metric(name: str, statistics: Callable[[Sequence[str], ReferenceSet], Stati
 
 CHRF = _metric("chrf", partial(on_raw_text, "chrf"))
 SACREBLEU = _metric("sacrebleu", partial(on_raw_text, "sacrebleu"))
-MOSES_BLEU = _metric("moses_bleu", moses_bleu)
+MOSES_BLEU = replace(_metric("moses_bleu", moses_bleu), check=check_moses)

@@ -1,96 +1,117 @@
-"""Penn Treebank tokens as the COCO scorers make them: lower-cased, without punctuation.
+"""The tokenisers, and the choice of one for a language."""
 
-The scorers run Stanford's PTBTokenizer under Java. These rules reproduce its output, quirks
-included, because published scores depend on them. As in any lexer, the longest match wins.
-"""
-
-import html
 import unicodedata
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-import regex
+from mmcap.base.console import warn
+from mmcap.base.errors import some, unknown
+from mmcap.text.languages import base_language, is_turkic, is_unspaced
+from mmcap.text.ptb import tokenize
+from mmcap.text.scripts import join_characters, split_characters, split_words
 
-_LETTER = r"[\p{L}\p{M}]"
-_ALNUM = r"[\p{L}\p{M}\p{Nd}]"
-_APOSTROPHE = "['’]"
-_ANY_APOSTROPHE = "['’‘`]"
-_CLITIC = rf"{_APOSTROPHE}(?i:[smd]|re|ve|ll)"
-_NEGATION = rf"(?i:n{_ANY_APOSTROPHE}t)"
-_WORD = rf"{_LETTER}{_ALNUM}*(?:[.!?]{_LETTER}{_ALNUM}*)*"
-_PART = rf"(?:[dDoOlL]{_ANY_APOSTROPHE}{_ALNUM})?{_ALNUM}+"
-_ACRONYM = r"[A-Za-z](?:\.[A-Za-z])*\."
-_ASCII_PART = r"[A-Za-z0-9]+(?:-[A-Za-z]+){0,2}"
-_ABBREVIATIONS = """
-    mr mrs ms dr drs prof profs sen sens rep reps lt col gen gov govs adm rev maj sgt cpl pvt capt
-    st ste ave pres lieut hon brig cmdr comdr pfc spc supt det mme mlle messrs jr sr bros esq
-    jan feb mar apr jun jul aug sep sept oct nov dec mon tue tues wed thu thurs fri
-    ala ariz calif colo conn ct dak fla ga ind kan kans ky md mich minn mo mont neb nev okla penn
-    tenn va vt wis wisc wyo inc co cos corp pty ltd plc bancorp dept bhd assn univ intl sys
-    blvd rd mt ft vs etc al seq tel est ext sq bldg cf alex wm jos cie treas
-""".split()  # noqa: SIM905
-_CAPITALISED_ABBREVIATIONS = "Ark|Del|Ill|La|Mass|Miss|Ore|Pa|Tex|Wash"
-
-# A rule's token is its first group if it has one. The rest is context, which counts to its length.
-_RULES = [
-    regex.compile(rule)
-    for rule in (
-        r"(?i)(can)not|(gon|wan)na|(got)ta|(lem|gim)me",
-        rf"({_WORD}){_CLITIC}",
-        rf"([A-Za-z]*[A-MO-Za-mo-z]){_NEGATION}",
-        rf"({_CLITIC})(?:[^A-Za-z]|$)",
-        _NEGATION,
-        _WORD,
-        rf"{_PART}(?:[-_‐‑]{_PART})*",
-        r"[A-Za-z0-9][A-Za-z0-9.,]*(?:-(?:[A-Za-z](?:\.[A-Za-z])+\.|[A-Za-z0-9]+))+",
-        rf"{_ASCII_PART}(?:/{_ASCII_PART}){{1,2}}",
-        r"[-+]?(?:\d*(?:[.:,]\d+)+|\d+)",
-        r"[A-Z]+(?:[+&][A-Z]+)+|[A-Z]*\$|[CcFf]#|[Cc]\+\+",
-        _ACRONYM,
-        rf"({_ALNUM}+\.)[,;:]",
-        rf"(?:(?i:{'|'.join(_ABBREVIATIONS)})|{_CAPITALISED_ABBREVIATIONS})\.",
-        rf"(?i){_APOSTROPHE}(?:n{_APOSTROPHE}|n$|em|till?|cause|[2-9]0s|\d\d$)",
-        rf"(?i)(?:[ldj]|dunkin|somethin|ol){_APOSTROPHE}|c'mon|c'est|e'er|s'mores|li'l|nat'l",
-        rf"[A-HJ-XZn]{_ANY_APOSTROPHE}{_LETTER}{{2,}}",
-        rf"{_LETTER}+[aeiouyAEIOUY]{_ANY_APOSTROPHE}[aeiouA-Z]{_LETTER}*",
-        r"(?i)-[lr][rsc]b-",
-        r"</?[A-Za-z!?][^>]*>",
-        r"https?://[^\"<>|(){}]+[^\"<>|.!?(){},-]",
-        r"[A-Za-z0-9][^\"<>|(){}@]*@(?:[^\"<>|(){}.]+\.)*[^\"<>|(){}\[\].,;:]+",
-        rf"#{_WORD}|@[A-Za-z_][A-Za-z_0-9]*",
-        r"\.{3,}|-+|[?!]+|@+|#+|_+|\*+|<<|>>",
-        r".",
-    )
+__all__ = [
+    "PTB",
+    "TOKENIZERS",
+    "Tokenizer",
+    "default_name",
+    "shared_tokenizer",
+    "tokenize",
+    "tokenizer_for",
 ]
-_SPELLINGS = {
-    **{"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"},
-    **{"€": "$", "£": "#", "¢": "cents", "½": "1/2", "¼": "1/4", "¾": "3/4"},
-}
-_DROPPED = regex.compile(
-    r"[.?!,:;'\"`‘’‛“”«»‹›…–—―]|\.{3,}|-{1,4}|[\U00010000-\U0010ffff\p{C}\ufe0f]"
-)
-_CONTRACTION = regex.compile(f"{_CLITIC}|{_NEGATION}")
-_ENTITY = regex.compile(r"&(?:amp|apos|quot|lt|gt|nbsp);")
-_REACH = 256  # how far a rule looks ahead. Without a bound, time would grow with length squared.
+
+TOKENIZERS = ("ptb", "unicode", "char", "none")
 
 
-@lru_cache(maxsize=1 << 17)
-def _split(chunk: str) -> tuple[str, ...]:
-    """Tokenise text that has no white space."""
-    tokens, start = [], 0
-    while start < len(chunk):
-        matches = (match for rule in _RULES if (match := rule.match(chunk, start, start + _REACH)))
-        longest = max(matches, key=lambda match: match.end())
-        token = longest.group(longest.lastindex or 0)
-        start += len(token)
-        if _CONTRACTION.fullmatch(token):
-            token = regex.sub(_ANY_APOSTROPHE, "'", token)
-        if token.isalnum() or not _DROPPED.fullmatch(token):
-            tokens.append(_SPELLINGS.get(token, token.lower()))
-    return tuple(tokens)
+@dataclass(frozen=True)
+class Tokenizer:
+    """A way to split text into tokens, and to write tokens as text again.
+
+    Attributes:
+        name: One of the following. All but `none` lower-case the text and drop punctuation.
+            `ptb` makes Penn Treebank tokens, exactly as the COCO scorers do.
+            `unicode` is `ptb` extended to the punctuation, joiners and case of other scripts.
+            `char` is `unicode` with a token for each character of a script without spaces.
+            `none` splits at white space only.
+        lang: The language by whose rules `unicode` and `char` lower-case.
+
+    >>> tokens = Tokenizer("char").tokenize("一只 Border Collie 在跑。")
+    >>> tokens
+    ['一', '只', 'border', 'collie', '在', '跑']
+    >>> Tokenizer("char").join(tokens)
+    '一只border collie在跑'
+    """
+
+    name: str
+    lang: str = ""
+
+    def __post_init__(self) -> None:
+        if self.name not in TOKENIZERS:
+            raise unknown("tokenizer", str(self.name), TOKENIZERS)
+
+    def tokenize(self, text: str) -> list[str]:
+        """Split text into tokens, none of which is empty or holds white space."""
+        if self.name == "ptb":
+            return tokenize(text)
+        if self.name == "unicode":
+            return split_words(text, self.lang)
+        if self.name == "char":
+            return split_characters(text, self.lang)
+        return unicodedata.normalize("NFC", text).split()
+
+    def join(self, tokens: Iterable[str]) -> str:
+        """Write tokens as text for people to read."""
+        if self.name == "char":
+            return join_characters(tokens)
+        return " ".join(tokens)
 
 
-def tokenize(text: str) -> list[str]:
-    """Split a caption. Unlike the Java tool, this reads composed and decomposed accents alike."""
-    text = unicodedata.normalize("NFC", text).replace("\N{SOFT HYPHEN}", "")
-    text = _ENTITY.sub(lambda match: html.unescape(match[0]), text)
-    return [token for chunk in text.split() for token in _split(chunk)]
+PTB = Tokenizer("ptb")
+
+
+def default_name(*langs: str) -> str:
+    """The name of the tokeniser that suits all of these languages.
+
+    >>> default_name("en", "de"), default_name("en", "hi"), default_name("en", "zh")
+    ('ptb', 'unicode', 'char')
+    """
+    if any(map(is_unspaced, langs)):
+        return "char"
+    if all(base_language(lang) in ("en", "de") for lang in langs):
+        return "ptb"
+    return "unicode"
+
+
+def tokenizer_for(name: str | None, lang: str) -> Tokenizer:
+    """The tokeniser of this name for a language, or the language's default if the name is None.
+
+    >>> tokenizer_for(None, "zh-TW").name, tokenizer_for("none", "zh-TW").name
+    ('char', 'none')
+    """
+    return Tokenizer(default_name(lang) if name is None else name, lang)
+
+
+def shared_tokenizer(
+    name: str | None, targets: Sequence[str], sources: Sequence[str] = ()
+) -> Tokenizer:
+    """The one tokeniser of a vocabulary that covers several languages.
+
+    Args:
+        name: A tokeniser's name, or None for the default that suits all the languages. `char`
+            serves Chinese and English together, because it keeps English words whole.
+        targets: The languages that the model writes. They decide how text is lower-cased.
+        sources: The languages that it only reads.
+
+    >>> shared_tokenizer(None, ["en"], ["zh"]).tokenize("A dog. 一只狗。")
+    ['a', 'dog', '一', '只', '狗']
+    """
+    name = default_name(*targets, *sources) if name is None else name
+    turkic = [lang for lang in targets if is_turkic(lang)]
+    others = [lang for lang in targets if not is_turkic(lang)]
+    if turkic and others and name in ("unicode", "char"):
+        warn(
+            f"one vocabulary covers {some(targets)}, so capital I is lowered to i in all of them, "
+            f"which is wrong for {some(turkic)}. Lower-case those captions first, or keep their "
+            "case with data.subwords."
+        )
+    return Tokenizer(name, next(iter(others + turkic), ""))
