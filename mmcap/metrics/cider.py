@@ -36,12 +36,18 @@ def _owners(groups: Sequence[Sequence[object]]) -> Int[np.ndarray, " members"]:
 
 
 def _bigrams(sentences: Sentences) -> np.ndarray:
-    """The reference scorer's measure of length."""
+    """Each sentence's number of bigrams, which pycocoevalcap uses as its length."""
     return np.maximum(0, [len(words) - 1 for words in sentences])
 
 
 class Cider:
-    """`references` are by image. `documents`, if given, weigh the n-grams in their place."""
+    """Scores captions against references whose n-grams are counted once, in advance.
+
+    Args:
+        references: For each image, its references as lists of tokens.
+        documents: Other images' references, from which to take the n-grams' document
+            frequencies. By default those come from `references`.
+    """
 
     def __init__(
         self, references: Sequence[Sentences], documents: Sequence[Sentences] | None = None
@@ -85,7 +91,11 @@ class Cider:
     def __call__(
         self, captions: Sentences, images: Int[np.ndarray, " captions"]
     ) -> Float[np.ndarray, " captions"]:
-        """The clipped cosine with a length penalty, averaged over orders and references, x10."""
+        """Each caption's CIDEr-D against the references of its image, from 0 to 10.
+
+        That is the cosine between clipped tf-idf vectors times a Gaussian length penalty,
+        averaged over n-gram orders and references, and multiplied by 10.
+        """
         grams = self._grams(captions)
         weights, norms = self._weigh(grams)
         places = _mixed(grams.keys, images[grams.sentences])

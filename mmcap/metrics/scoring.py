@@ -1,6 +1,6 @@
 """Scoring captions by several metrics, so that the failure of one spares the others."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,15 @@ from mmcap.data.given import (
 )
 from mmcap.data.names import ImageId, language_code
 from mmcap.data.references import References
+from mmcap.metrics.intervals import SIGNATURE, bootstrap_interval
 from mmcap.metrics.references import ReferenceSet, ScoringOptions
-from mmcap.metrics.registry import ALWAYS, METRICS, MetricError, Statistics
+from mmcap.metrics.registry import ALWAYS, METRICS, MetricError, Scores, Statistics, Totals
 
 DEFAULT = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "cider")
 
 
 def choose(names: Iterable[str] | None, extra: Sequence[str] = ()) -> list[str]:
-    """Check a list of metrics, or a string of them with commas. `extra` are also valid."""
+    """Check metric names, given as a list or with commas. The names in `extra` are valid too."""
     if names is None:
         return [*DEFAULT, *extra]
     given = names.split(",") if isinstance(names, str) else names
@@ -40,7 +41,7 @@ def choose(names: Iterable[str] | None, extra: Sequence[str] = ()) -> list[str]:
 
 
 def warn_of_failures(names: Iterable[str], references: ReferenceSet) -> None:
-    """Say at once what is missing, rather than after all the decoding."""
+    """Warn before decoding of each metric that cannot work, such as METEOR without Java."""
     for name in names:
         if name in METRICS and (check := METRICS[name].check):
             try:
@@ -51,37 +52,75 @@ def warn_of_failures(names: Iterable[str], references: ReferenceSet) -> None:
 
 @dataclass
 class ScoreSheet:
-    """The outcome of scoring: for each text metric, its statistics or the cause of its failure."""
+    """The outcome of scoring: for each text metric, its statistics or the cause of its failure.
+
+    A text metric is a registered one, which reads only captions and references. `model_scores`
+    holds the others, such as perplexity.
+    """
 
     references: ReferenceSet
     names: Sequence[str]
     statistics: dict[str, Statistics] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     model_scores: dict[str, float] = field(default_factory=dict)
-    settings: str = ""  # how the captions were made
+    settings: str = ""  # the part of the signature that says how the captions were decoded
+
+    def _reducer(self, name: str) -> Callable[[Totals], Scores]:
+        return lambda totals: METRICS[name].reduce(totals, self.references.lang)
 
     def text_scores(self) -> dict[str, float]:
+        """The corpus score of each text metric that did not fail."""
         return {
-            name: float(METRICS[name].reduce(found.rows.sum(axis=0), self.references.lang))
+            name: float(self._reducer(name)(found.rows.sum(axis=0)))
             for name, found in self.statistics.items()
         }
 
-    def scores(self) -> dict[str, Any]:
-        """One flat object. A failed metric is None, with its cause under `<name>_error`."""
-        values = self.model_scores | self.text_scores()
+    def interval(self, name: str) -> dict[str, float | None]:
+        """A text metric's 95% bootstrap interval, as `<name>_low` and `<name>_high`.
+
+        Both are None if the metric failed, or if resampling cannot give an interval.
+        """
+        keys = (f"{name}_low", f"{name}_high")
+        if taken := [key for key in keys if key in self.names]:
+            raise MmcapError(
+                f"the interval of {name} would overwrite the metric {taken[0]}. Rename that metric."
+            )
+        if name not in self.statistics:
+            return dict.fromkeys(keys)
+        try:
+            ends = bootstrap_interval(self.statistics[name].rows, self._reducer(name))
+        except MetricError as error:
+            warn(f"{name} has no interval: {error}")
+            return dict.fromkeys(keys)
+        return dict(zip(keys, ends, strict=True))
+
+    def scores(self, intervals: bool = False) -> dict[str, Any]:
+        """All scores as one flat dict. A failed metric is None, with its cause as `<name>_error`.
+
+        With `intervals`, each text metric is followed by the two ends of its `interval`.
+        """
+        known = self.model_scores | self.text_scores()
+        values: dict[str, float | None] = {}
+        for name in self.names:
+            values[name] = known.get(name)
+            if intervals and name in METRICS:
+                values |= self.interval(name)
         parts = [f"mmcap:{__version__}", self.references.signature]
         parts += [self.references.tokenizer_signature, "scale:100"]
         parts += [self.settings, *(found.signature for found in self.statistics.values())]
+        if intervals:
+            parts.append(SIGNATURE)
         return {
-            **{name: values.get(name) for name in self.names},
+            **values,
             **{f"{name}_error": cause for name, cause in self.failures.items()},
             "images": len(self.references.ids),
             "signature": "|".join(filter(None, parts)),
         }
 
     def per_image(self, captions: Sequence[str]) -> list[dict[str, Any]]:
+        """For each image, its id, its caption and its own score by each text metric."""
         columns = {
-            name: METRICS[name].reduce(found.rows, self.references.lang).tolist()
+            name: self._reducer(name)(found.rows).tolist()
             for name, found in self.statistics.items()
         }
         return [
@@ -112,7 +151,7 @@ def _warn_of_case(captions: Sequence[str], references: ReferenceSet, names: Sequ
 def score_captions(
     captions: Sequence[str], references: ReferenceSet, names: Sequence[str]
 ) -> ScoreSheet:
-    """Score one caption for each image of `references`, by those of `names` that read text."""
+    """Score one caption for each image of `references`, by the text metrics among `names`."""
     sheet = ScoreSheet(references, names)
     _warn_of_case(captions, references, names)
     for name in filter(METRICS.__contains__, names):
@@ -173,6 +212,7 @@ def score(
     idf: GivenReferences | None = None,
     paraphrases: PathLike | None = None,
     tokenizer: str | None = None,
+    intervals: bool = False,
 ) -> dict[str, Any]:
     """Score one caption for each image against its references.
 
@@ -189,6 +229,8 @@ def score(
         paraphrases: A paraphrase table for METEOR.
         tokenizer: "ptb", "unicode", "char" or "none". The default is "ptb" for English and
             German, "char" for languages without spaces, and "unicode" for all others.
+        intervals: Whether to add each metric's 95% bootstrap interval over images, under keys
+            such as `cider_low` and `cider_high`. The resampling is seeded.
 
     Returns:
         Each metric's score times 100, the number of `images` and a `signature` of the settings.
@@ -198,6 +240,8 @@ def score(
     >>> scores = score(["a dog runs", "a cat sits"], references)
     >>> round(scores["bleu1"], 1), scores["images"]
     (83.3, 2)
+    >>> round(score(["一只黑狗。"], ["一只白狗。"], lang="zh", metrics="bleu1")["bleu1"])
+    75
     """
     names = choose(metrics)
     ids, texts = parse_captions(captions)
@@ -209,4 +253,4 @@ def score(
         tokenizer,
     )
     reference_set = ReferenceSet(ids, paired, language_of(references, lang), options)
-    return score_captions(texts, reference_set, names).scores()
+    return score_captions(texts, reference_set, names).scores(intervals)
