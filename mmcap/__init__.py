@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mmcap.ingest.to_tfds import to_tfds
     from mmcap.reports.report import report
     from mmcap.runs.inspect import inspect
+    from mmcap.runs.pack import average, pack
     from mmcap.training.train import train
     from mmcap.vision.extract import extract
 
@@ -35,6 +36,7 @@ __all__ = [
     "Model",
     "__version__",
     "ablate",
+    "average",
     "caption",
     "configure",
     "data",
@@ -49,6 +51,7 @@ __all__ = [
     "logprob",
     "metrics",
     "models",
+    "pack",
     "prepare",
     "report",
     "score",
@@ -62,6 +65,7 @@ _PACKAGES = ("data", "decoding", "metrics", "models")
 _HOMES = {
     "Model": "inference.load",
     "ablate": "experiments.ablate",
+    "average": "runs.pack",
     "caption": "inference.caption",
     "configure": "base.process",
     "demo": "experiments.demo",
@@ -72,6 +76,7 @@ _HOMES = {
     "inspect": "runs.inspect",
     "load": "inference.load",
     "logprob": "inference.logprob",
+    "pack": "runs.pack",
     "prepare": "ingest.prepare",
     "report": "reports.report",
     "score": "evaluation.score",

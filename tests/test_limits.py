@@ -21,7 +21,7 @@ from mmcap import MmcapError
 from mmcap.base import limits
 from mmcap.config.loading import load_config
 from mmcap.data.store import Dataset
-from mmcap.text.tokenizer import tokenize
+from mmcap.text.ptb import tokenize
 
 
 def sparse(path, size):

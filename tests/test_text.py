@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
+from mmcap.text.ptb import tokenize
 from mmcap.text.subwords import Subwords
-from mmcap.text.tokenizer import tokenize
 from mmcap.text.vocabulary import EOS, UNK, Vocabulary
 
 AWKWARD = [

@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmcap import MmcapError
+from mmcap.text.ptb import tokenize
 from mmcap.text.subwords import Subwords
-from mmcap.text.tokenizer import TOKENIZERS, Tokenizer, shared_tokenizer, tokenize, tokenizer_for
+from mmcap.text.tokenizer import TOKENIZERS, Tokenizer, shared_tokenizer, tokenizer_for
 from mmcap.text.vocabulary import EOS, PAD, UNK, Vocabulary
 
 

@@ -138,7 +138,7 @@ def test_an_ensemble_of_a_run_with_itself_scores_as_the_run(run):
 
 
 def test_a_packed_run_is_small_and_decodes_alike(run, data, english, tmp_path):
-    Run(run).pack(packed := tmp_path / "packed")
+    invoke("pack", run, "--out", packed := tmp_path / "packed")
     assert not any(str(data.parent).encode() in content for content in contents(packed).values())
     assert (packed / "weights.safetensors").stat().st_size < 2.2 * Run(run).parameter_count
     assert mmcap.generate(packed, "test", data=english) == mmcap.generate(run, "test")

@@ -16,6 +16,14 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
+class InvalidKeyError(MmcapError):
+    """A key has a wrong value. A caller that knows better where it was set can say so."""
+
+    def __init__(self, origin: object, key: str, fault: str) -> None:
+        super().__init__(f"{origin}: {fault}")
+        self.key, self.fault = key, fault
+
+
 def validate(schema: type[T], content: Any, origin: object, section: str = "") -> T:
     """Build a typed object, or name the first key that is wrong. Keys lie in `section`."""
     try:
@@ -26,7 +34,7 @@ def validate(schema: type[T], content: Any, origin: object, section: str = "") -
         if fault["type"] == "missing":
             raise MmcapError(f"{origin}: {key} is missing.") from error
         found = f"{key or 'the content'} is {reprlib.repr(fault['input'])}"
-        raise MmcapError(f"{origin}: {found}. {fault['msg']}.") from error
+        raise InvalidKeyError(origin, key, f"{found}. {fault['msg']}.") from error
 
 
 def validate_field(schema: Any, value: Any, name: str) -> Any:

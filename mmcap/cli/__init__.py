@@ -14,6 +14,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.base.version import __version__
 from mmcap.cli import (
     ablate,
+    average,
     caption,
     demo,
     evaluate,
@@ -22,6 +23,7 @@ from mmcap.cli import (
     generate,
     inspect,
     logprob,
+    pack,
     prepare,
     report,
     score,
@@ -59,7 +61,7 @@ def _configured(command: Callable[..., None]) -> Callable[..., None]:
 
 for module in (
     *(demo, caption, translate, extract, prepare, inspect, train, generate, evaluate),
-    *(score, logprob, ablate, report, export, to_tfds),
+    *(score, logprob, ablate, report, average, pack, export, to_tfds),
 ):
     name = module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(name)(_configured(module.command) if module in _USE_JAX else module.command)
@@ -97,3 +99,9 @@ def main() -> None:
         app(prog_name="mmcap")
     except (MmcapError, OSError) as error:
         sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:
+        # JAX has one class for all errors of its runtime, and starts the message with a status.
+        if isinstance(error, RuntimeError) and not str(error).startswith("RESOURCE_EXHAUSTED"):
+            raise
+        cause = str(error).partition("\n")[0][:120]
+        sys.exit(f"error: out of memory ({cause}). Lower the batch size, the beam or model.hidden.")

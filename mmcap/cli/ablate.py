@@ -4,7 +4,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 import mmcap
-from mmcap.base.errors import MmcapError
 from mmcap.cli import options
 
 
@@ -22,11 +21,6 @@ def command(
     ] = None,
 ) -> None:
     """Train and score a grid of configs and seeds, and write its tables."""
-    try:
-        chosen = None if seeds is None else [int(seed) for seed in seeds.split(",")]
-    except ValueError as error:
-        raise MmcapError(
-            f"--seeds takes integers with commas, as in 0,1,2, not {seeds!r}."
-        ) from error
+    chosen = options.integers(seeds, "--seeds")
     mmcap.ablate(study, data, out, overrides or (), seeds=chosen, together=together)
     print((out / "results.md").read_text(encoding="utf-8"), end="")

@@ -23,6 +23,7 @@ def command(
     pictures: Annotated[Path | None, Option(help="Draw each word's box, into this folder.")] = None,
     backbone: Annotated[str | None, Option(help="A folder with the backbone's weights.")] = None,
     detector: Annotated[str | None, Option(help="A folder with the detector's weights.")] = None,
+    checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
     json: options.Json = False,
     **decoding: Any,
@@ -36,6 +37,7 @@ def command(
         pictures=pictures,
         backbone=backbone,
         detector=detector,
+        checkpoint=checkpoint,
         overwrite=overwrite,
         **decoding,
     )

@@ -13,6 +13,7 @@ def command(
     out: Annotated[Path, Option(help="The folder to write.")],
     lang: options.Lang = None,
     without: options.Without = None,
+    checkpoint: options.Checkpoint = "best",
     **decoding: Any,
 ) -> None:
     """Write a run's whole search as an artifact that JAX alone can run."""
@@ -21,6 +22,7 @@ def command(
         out,
         lang=lang,
         without=without,
+        checkpoint=checkpoint,
         **decoding,
     )
     print(f"wrote {out / 'search.jax'}, which takes")

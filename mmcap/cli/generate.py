@@ -16,6 +16,7 @@ def command(
     lang: options.Lang = None,
     without: options.Without = None,
     sources: Annotated[Path | None, Option(help="New source sentences, a line an image.")] = None,
+    checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
     **decoding: Any,
 ) -> None:
@@ -28,6 +29,7 @@ def command(
         lang=lang,
         without=without,
         sources=sources,
+        checkpoint=checkpoint,
         overwrite=overwrite,
         **decoding,
     )

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 import mmcap
 from mmcap.base.console import warn
+from mmcap.base.errors import some
 from mmcap.cli import options
 from mmcap.cli.output import print_arrays
 
@@ -20,6 +21,8 @@ def _print_run(run: dict[str, Any]) -> None:
     print("vocabulary:", ", ".join(f"{lang} {n:,} words" for lang, n in run["words"].items()))
     best = "; the best is {epoch}, with validation BLEU-4 {val_bleu4:.2f} and CIDEr {val_cider:.2f}"
     print(f"epochs: {run['epochs']}{best.format(**run['best']) if run['best'] else ''}")
+    if kept := run["kept_epochs"] or run["weights_from"]:
+        print(f"it has the weights of the epochs {some(kept, 20)}")
 
 
 def _print_split(name: str, split: dict[str, Any]) -> None:
@@ -41,10 +44,11 @@ def command(
     against: Annotated[
         Path | None, Option(help="Another data set, to check for shared images and sentences.")
     ] = None,
+    checkpoint: options.Checkpoint = "best",
     json: options.Json = False,
 ) -> None:
     """Show sizes, lengths, vocabulary coverage, objects, and what could spoil a score."""
-    facts = mmcap.inspect(path, data=data, against=against)
+    facts = mmcap.inspect(path, data=data, checkpoint=checkpoint, against=against)
     if json:
         print(json_module.dumps(facts))
         return

@@ -15,10 +15,19 @@ def command(
     data: options.OtherData = None,
     lang: options.Lang = None,
     without: options.Without = None,
+    checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Write the log-probability of given captions, for each token and each sentence."""
     results = mmcap.logprob(
-        run, captions, split, out, data=data, lang=lang, without=without, overwrite=overwrite
+        run,
+        captions,
+        split,
+        out,
+        data=data,
+        lang=lang,
+        without=without,
+        checkpoint=checkpoint,
+        overwrite=overwrite,
     )
     print(f"wrote the log-probabilities of {len(results):,} captions to {out}")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from mmcap.base.errors import MmcapError
 from mmcap.config.decoding import as_parameter, flag, option_fields, spell_out
 
 Run = Annotated[Path, Argument(help="A folder made by `mmcap train`, or a shipped model's name.")]
@@ -25,12 +26,26 @@ Overrides = Annotated[
     Argument(metavar="[KEY=VALUE]...", help="Config keys, as in model.hidden=512."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
+Checkpoint = Annotated[str, Option(help="The weights to use: best, last or an epoch.")]
+Tokenizer = Annotated[
+    str | None, Option(help="ptb, unicode, char or none. The default suits the language.")
+]
+Intervals = Annotated[bool, Option("--intervals", help="Add 95% bootstrap intervals.")]
 Metrics = Annotated[str | None, Option(help="Metrics with commas, as in bleu4,cider,meteor.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Lowercase = Annotated[bool, Option("--lowercase", help="Ignore case in sacreBLEU and chrF.")]
 Idf = Annotated[Path | None, Option(help="A data set whose training split weighs CIDEr's n-grams.")]
 Paraphrases = Annotated[Path | None, Option(help="A paraphrase table for METEOR.")]
 PerImage = Annotated[Path | None, Option(help="Write each image's scores to this JSON file.")]
+
+
+def integers(text: str | None, option: str) -> list[int] | None:
+    try:
+        return None if text is None else [int(number) for number in text.split(",")]
+    except ValueError as error:
+        raise MmcapError(
+            f"{option} takes integers with commas, as in 1,2,3, not {text!r}."
+        ) from error
 
 
 def _as_flag(option: Field) -> Parameter:

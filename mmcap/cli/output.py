@@ -1,14 +1,26 @@
 """Printing that several commands share."""
 
 import json
+import re
 from typing import Any
+
+from tabulate import tabulate
 
 from mmcap.base.errors import MmcapError
 
 
+def _failures(scores: dict[str, Any]) -> dict[str, str]:
+    return {key.removesuffix("_error"): scores[key] for key in scores if key.endswith("_error")}
+
+
+def _raise_failures(scores: dict[str, Any]) -> None:
+    if causes := _failures(scores):
+        raise MmcapError(" ".join(f"{name} failed: {cause}" for name, cause in causes.items()))
+
+
 def print_scores(scores: dict[str, Any], as_json: bool = False, required: bool = False) -> None:
     """Print every score. If the metrics were `required` by name, a failed one is then an error."""
-    causes = {key.removesuffix("_error"): scores[key] for key in scores if key.endswith("_error")}
+    causes = _failures(scores)
     if as_json:
         print(json.dumps(scores))
     else:
@@ -19,8 +31,22 @@ def print_scores(scores: dict[str, Any], as_json: bool = False, required: bool =
                 print(
                     f"{key:<14} {value:.2f}" if isinstance(value, float) else f"{key:<14} {value}"
                 )
-    if causes and required:
-        raise MmcapError(" ".join(f"{name} failed: {cause}" for name, cause in causes.items()))
+    if required:
+        _raise_failures(scores)
+
+
+def print_score_rows(rows: list[dict[str, Any]], as_json: bool, required: bool) -> None:
+    """Print a table with a row of scores for each epoch."""
+    if as_json:
+        print(json.dumps(rows))
+    else:
+        columns = [key for key in rows[0] if key != "signature" and not key.endswith("_error")]
+        table = [[row[key] for key in columns] for row in rows]
+        print(tabulate(table, columns, "plain", floatfmt=".2f", missingval="failed"))
+        print(re.sub(r"\|epoch:\d+", "", rows[0]["signature"]))
+    if required:
+        for row in rows:
+            _raise_failures(row)
 
 
 def print_arrays(arrays: dict[str, Any], origin: dict[str, Any]) -> None:

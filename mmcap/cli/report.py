@@ -24,6 +24,7 @@ def command(
     assets: Annotated[
         Path | None, Option(help="A folder for the figures (SVG, PDF) and tables (CSV, LaTeX).")
     ] = None,
+    checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Write one self-contained page with scores, curves, examples and attention."""
@@ -40,6 +41,7 @@ def command(
         beam=beam,
         seed=seed,
         assets=assets,
+        checkpoint=checkpoint,
         overwrite=overwrite,
     )
     print(f"wrote {out}")

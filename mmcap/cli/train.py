@@ -19,7 +19,10 @@ def command(
         Path | None, Option(help="A finished run to use as the source model.")
     ] = None,
     init: Annotated[Path | None, Option(help="A run whose weights a new run starts from.")] = None,
+    checkpoint: options.Checkpoint = "best",
 ) -> None:
     """Train a model, or resume its run."""
-    best = mmcap.train(config, data, out, overrides or (), source_run=source_run, init=init)
+    best = mmcap.train(
+        config, data, out, overrides or (), source_run=source_run, init=init, checkpoint=checkpoint
+    )
     print_scores({key: best[key] for key in ("epoch", "val_bleu4", "val_perplexity")})

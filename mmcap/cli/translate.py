@@ -30,6 +30,7 @@ def command(
     ] = None,
     lang: options.Lang = None,
     out: Annotated[Path | None, Option(help="Write here, and not to standard output.")] = None,
+    checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
     **decoding: Any,
 ) -> None:
@@ -40,6 +41,7 @@ def command(
             out,
             model=model or "translator-en-de",
             lang=lang,
+            checkpoint=checkpoint,
             overwrite=overwrite,
             **decoding,
         )

@@ -30,7 +30,8 @@ class DataConfig:
     more_targets: tuple[str, ...] = ()
     source: str | None = None
     pairing: Literal["random", "aligned", "translations"] = "random"
-    subwords: PositiveInt | None = None
+    tokenizer: Literal["ptb", "unicode", "char", "none"] | None = None
+    subwords: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     lowercase: bool = False
     min_count: PositiveInt = 3
     rare_words: Literal["drop", "unk"] = "drop"
@@ -59,29 +60,30 @@ class DataConfig:
 
 @dataclass(frozen=True, config=STRICT)
 class TrainConfig:
-    batch_size: PositiveInt = 100
+    batch_size: Annotated[int, Field(ge=1, le=100_000)] = 100
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: PositiveFloat = key(1e-3, in_step=False)
     warmup_steps: NonNegativeInt = key(0, in_step=False)
     decay: Literal["none", "linear", "cosine", "inverse_sqrt"] = key("none", in_step=False)
     halve_below: Share | None = key(None, in_step=False)
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["float32", "bfloat16", "default"] = "float32"
     clip_norm: PositiveFloat | None = None
     l2: NonNegativeFloat = 0.0
     weight_decay: NonNegativeFloat = 0.0
     label_smoothing: Share = 0.0
     average: Share | None = None
-    self_critical: Annotated[int, Field(ge=2)] | None = None
+    self_critical: Annotated[int, Field(ge=2, le=10_000)] | None = None
     candidates: Literal["sampled", "beam"] = "sampled"
     reward_full_stop: bool = False
     max_epochs: PositiveInt = key(100, in_step=False, fixed_on_resume=False)
     select: str = key("bleu4", in_step=False)
     patience: PositiveInt = key(10, in_step=False, fixed_on_resume=False)
-    validation_beam: PositiveInt = key(1, in_step=False)
+    validation_beam: Annotated[int, Field(ge=1, le=10_000)] = key(1, in_step=False)
     buckets: Annotated[tuple[Bucket, ...], Field(min_length=1)] | None = key(None, in_step=False)
     loader: Literal["tf.data", "plain"] = key(
         "tf.data", in_step=False, in_scores=False, fixed_on_resume=False
     )
+    keep_epochs: PositiveInt = key(1, in_step=False, in_scores=False, fixed_on_resume=False)
     tensorboard: bool = key(False, in_step=False, in_scores=False, fixed_on_resume=False)
 
     @field_validator("buckets")

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 
 from mmcap.base.errors import MmcapError, unknown
 from mmcap.base.files import PathLike, shipped_folder
-from mmcap.base.schema import validate
+from mmcap.base.schema import InvalidKeyError, validate
 from mmcap.base.yaml_files import parse_yaml, read_yaml
 from mmcap.config.effects import flatten
 from mmcap.config.keys import Config
@@ -68,7 +68,7 @@ def from_keys(keys: Mapping[str, Any], origin: object) -> Config:
     tree: dict[str, Any] = {"model": {}}
     for key, value in keys.items():
         if key not in valid:
-            raise MmcapError(f"{origin}: {unknown('key', key, valid)}")
+            raise InvalidKeyError(origin, key, str(unknown("key", key, valid)))
         section, _, name = key.rpartition(".")
         # Text in a section is a keyword or a language code. Only a plugin's key can be free text.
         is_keyword = section != "model" or get_origin(types[name]) is Literal
@@ -82,7 +82,8 @@ def from_keys(keys: Mapping[str, Any], origin: object) -> Config:
     return validate(Config, tree, origin)
 
 
-def _read_keys(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+def _read_layers(path: Path, heirs: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Any]]]:
+    """The keys of a config and of each `base` below it, the deepest base first."""
     if path.resolve() in heirs:
         raise MmcapError(f"{path} is its own base. Remove one `base:` line.")
     keys = dotted(read_yaml(path))
@@ -90,13 +91,19 @@ def _read_keys(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
     if isinstance(source, str) and (path.parent / source).is_file():
         keys["source_model"] = str((path.parent / source).resolve())
     if (base := keys.pop("base", None)) is None:
-        return keys
-    return _read_keys(locate(str(base), path.parent), (*heirs, path.resolve())) | keys
+        return [(path, keys)]
+    return [*_read_layers(locate(str(base), path.parent), (*heirs, path.resolve())), (path, keys)]
 
 
 def load_config(name: PathLike, overrides: Overrides = ()) -> Config:
     """Read a config over its `base`, if it names one, and apply the overrides."""
-    return from_keys(_read_keys(locate(name)) | parse_overrides(overrides), name)
+    layers = [*_read_layers(locate(name)), ("the overrides", parse_overrides(overrides))]
+    origins = {key: origin for origin, keys in layers for key in keys}
+    try:
+        return from_keys({key: x for _, keys in layers for key, x in keys.items()}, name)
+    except InvalidKeyError as error:
+        key = ".".join(error.key.split(".")[:2])  # without a place within a list
+        raise InvalidKeyError(origins.get(key, name), key, error.fault) from error
 
 
 def to_yaml(config: Config) -> str:

@@ -9,6 +9,8 @@ from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 from mmcap.base.errors import MmcapError, unknown
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+_Width = Annotated[int, Field(ge=1, le=16_384)]
+_Depth = Annotated[int, Field(ge=1, le=256)]
 ENTRY_POINTS = "mmcap.models"
 
 
@@ -20,7 +22,7 @@ class ModelConfig:
     """
 
     kind: str = ""
-    hidden: PositiveInt = 256
+    hidden: _Width = 256
     dropout: Share = 0.5
     tied: bool = False
 
@@ -32,7 +34,7 @@ class ElliottConfig(ModelConfig):
     kind: str = "elliott"
     image: Literal["none", "first", "every"] = "first"
     cell: Literal["lstm", "gru"] = "lstm"
-    layers: PositiveInt = 1
+    layers: _Depth = 1
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class MatConfig(ModelConfig):
     """The keys of `Mat`."""
 
     kind: str = "mat"
-    hidden: PositiveInt = 512
+    hidden: _Width = 512
     objects: bool = True
     attention: bool = True
     shared_lstm: bool = False
@@ -54,7 +56,7 @@ class TranslatorConfig(ModelConfig):
     dropout: Share = 0.3
     tied: bool = True
     heads: Annotated[PositiveInt, Field(validate_default=True)] = 4
-    layers: PositiveInt = 2
+    layers: _Depth = 2
     words: bool = True
     objects: bool = True
     image: bool = True

@@ -30,7 +30,7 @@ from mmcap.data.references import References
 from mmcap.data.store import Dataset as Store
 from mmcap.data.store import Split
 from mmcap.data.task import Task
-from mmcap.data.vocabularies import learn_vocabulary
+from mmcap.data.vocabularies import learn_vocabulary, tokenizer_of
 from mmcap.text.vocabulary import Vocabulary
 
 
@@ -149,6 +149,7 @@ class Dataset:
         *,
         min_count: int = 3,
         rare_words: str = "unk",
+        tokenizer: str | None = None,
         subwords: int | None = None,
         lowercase: bool = False,
     ) -> Vocabulary:
@@ -157,8 +158,10 @@ class Dataset:
         Args:
             min_count: The number of times that a word must occur.
             rare_words: "unk" turns other words into UNK, and "drop" deletes them.
+            tokenizer: "ptb", "unicode", "char" or "none". The default suits the languages.
             subwords: The size of a subword vocabulary to learn in place of words.
-            lowercase: Whether the subwords are in lower case. Words always are.
+            lowercase: Whether the subwords are in lower case. Words are, unless the tokeniser
+                is "none".
 
         >>> vocabulary = Dataset("data").vocabulary(min_count=1)
         >>> vocabulary.decode(vocabulary.encode("A black dog, or a zebra?"))
@@ -166,10 +169,13 @@ class Dataset:
         """
         keys = {"min_count": min_count, "rare_words": rare_words, "subwords": subwords}
         config = _data_config(
-            asdict(self._config) | keys | {"lowercase": lowercase}, "vocabulary()"
+            asdict(self._config) | keys | {"tokenizer": tokenizer, "lowercase": lowercase},
+            "vocabulary()",
         )
         split, task = self._open("train")
-        return learn_vocabulary(config, task.sentences(split))
+        return learn_vocabulary(
+            config, tokenizer_of(config, "source" in task.inputs), task.sentences(split)
+        )
 
     @checked
     def batches(

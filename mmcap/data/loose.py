@@ -1,7 +1,8 @@
 """Images and sentences that belong to no data set, as a split that a run can read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from mmcap.data.store import Origin, Split
 class _Loose:
     arrays: Mapping[str, np.ndarray]
     origin: Origin
-    path: str = "the given images"
+    path: Path | str = "the given images"
     fingerprint: str = ""
 
 
@@ -31,3 +32,10 @@ def loose_split(
             arrays[f"object_{name}"] = np.concatenate([item[name] for item in items])
     rows = np.arange(len(items))
     return Split("given", [*range(len(items))], rows, texts, _Loose(arrays, origin or Origin()))
+
+
+def without_image_vectors(split: Split) -> Split:
+    """The split with only its objects, whose mean then stands in for each image."""
+    data = split.data
+    arrays = {name: array for name, array in data.arrays.items() if name != "image"}
+    return replace(split, data=_Loose(arrays, data.origin, data.path, data.fingerprint))

@@ -9,14 +9,17 @@ import numpy as np
 
 from mmcap.base.errors import some
 from mmcap.data.store import Split
-from mmcap.text.tokenizer import tokenize
+from mmcap.text.tokenizer import tokenizer_for
 
 Sentences = dict[str, dict[str, list[tuple[str, ...]]]]  # tokens by image and language
 
 
 def sentences_of(split: Split) -> Sentences:
     return {
-        str(image): {lang: [tuple(tokenize(text)) for text in own] for lang, own in texts.items()}
+        str(image): {
+            lang: [tuple(tokenizer_for(None, lang).tokenize(text)) for text in own]
+            for lang, own in texts.items()
+        }
         for image, texts in zip(split.ids, split.texts, strict=True)
     }
 

@@ -1,7 +1,10 @@
 """The prepared data set on disk: a manifest, the raw captions and memory-mapped arrays."""
 
+import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import Protocol
@@ -142,6 +145,21 @@ class Dataset:
         self.languages = sorted({lang for split in entries.splits for lang in split.captions})
         self.arrays = {name: self._open(name) for name in _AXES if name in entries.arrays}
         self._check_rows()
+        # Like the mapped arrays, the captions stay as they are now if the data set is replaced.
+        try:
+            self._captions = (self.path / CAPTIONS).read_bytes()
+        except OSError as error:
+            raise self._damaged(CAPTIONS, error.strerror) from error
+
+    def verify(self, largest: float = math.inf) -> None:
+        """Check the digest of each file that has at most `largest` bytes."""
+        for name in [CAPTIONS, *(f"{array}.npy" for array in self.arrays)]:
+            path, expected = self.path / name, self._entries.digests.get(name)
+            if expected is None or path.stat().st_size > largest:
+                continue
+            with path.open("rb") as file:
+                if not hashlib.file_digest(file, "sha256").hexdigest().startswith(expected):
+                    raise self._damaged(name, "it has changed since it was prepared")
 
     def _damaged(self, file: str, cause: object) -> MmcapError:
         return MmcapError(f"{self.path / file} is damaged ({cause}). Prepare the data set again.")
@@ -189,10 +207,10 @@ class Dataset:
 
     def _read_split(self, name: str, start: int, stop: int) -> Split:
         try:
-            with (self.path / CAPTIONS).open(encoding="utf-8", newline="\n") as file:
-                parsed = [parse_json(line, "a line") for line in islice(file, start, stop)]
+            raw = islice(BytesIO(self._captions), start, stop)
+            parsed = [parse_json(line.decode(), "a line") for line in raw]
             lines = validate(Many[_Line], parsed, "a line")
-        except (OSError, ValueError, MmcapError) as error:
+        except (ValueError, MmcapError) as error:
             raise self._damaged(CAPTIONS, error) from error
         if len(lines) != stop - start:
             raise self._damaged(CAPTIONS, "it ends early")

@@ -35,12 +35,12 @@ class Task:
         source = None if modality == "source" else self.source
         return Task(self.lang, self.inputs - MODALITIES[modality], source)
 
-    def sentences(self, split: Split) -> list[str]:
-        """All the text of a split that the model's own vocabulary has to cover."""
+    def sentences(self, split: Split) -> dict[str, list[str]]:
+        """All the text of a split that the model's own vocabulary has to cover, by language."""
         languages = [self.lang]
         if self.source and "source" in self.inputs:
             languages.append(self.source)
-        return [text for lang in languages for texts in split.captions(lang) for text in texts]
+        return {lang: [text for own in split.captions(lang) for text in own] for lang in languages}
 
     def captioned(self, split: Split) -> Split:
         """The split's images that have captions in the languages that are read and written."""

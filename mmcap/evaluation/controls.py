@@ -8,6 +8,8 @@ from mmcap.base.errors import MmcapError, unknown
 from mmcap.data.store import Split
 from mmcap.data.task import MODALITIES, Task
 from mmcap.runs.run import Run
+from mmcap.text.languages import is_unspaced
+from mmcap.text.tokenizer import tokenizer_for
 from mmcap.text.vocabulary import SPECIALS, UNK
 
 
@@ -19,11 +21,14 @@ def derangement(count: int, seed: int) -> np.ndarray:
     return np.roll(order, 1)[np.argsort(order)]
 
 
-def masked(sentence: str, share: float, random: np.random.Generator) -> str:
+def masked(sentence: str, share: float, random: np.random.Generator, lang: str) -> str:
     """Hide this share of the words, rounded up or down at random so that it holds on average."""
-    words = sentence.split()
+    tokenizer = tokenizer_for("char" if is_unspaced(lang) else "none", lang)
+    words = tokenizer.tokenize(sentence)
     hidden = random.permutation(len(words)) < int(share * len(words) + random.random())
-    return " ".join(SPECIALS[UNK] if hide else w for w, hide in zip(words, hidden, strict=True))
+    return tokenizer.join(
+        SPECIALS[UNK] if hide else w for w, hide in zip(words, hidden, strict=True)
+    )
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,9 @@ class Controls:
             sentences = [sentences[image] for image in derangement(len(split), seed)]
         if self.mask_source:
             random = np.random.default_rng([seed, 3])
-            sentences = [[masked(s, self.mask_source, random) for s in own] for own in sentences]
+            sentences = [
+                [masked(s, self.mask_source, random, task.source) for s in own] for own in sentences
+            ]
         return split.with_captions(task.source, sentences)
 
     @property

@@ -1,6 +1,7 @@
 """Scoring a run on a split."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,13 @@ from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import MODEL_METRICS
 from mmcap.metrics.scoring import ScoreSheet, choose, score_captions, warn_of_failures
 from mmcap.runs.ensemble import RunNames, open_runs
-from mmcap.runs.run import Run
+from mmcap.runs.run import Checkpoint, Run
 
 
 def _shares(run: Run, captions: Sequence[Caption], references: ReferenceSet) -> dict[str, float]:
     """Signs of a model that ignores its input, rambles, or lacks the words, in per cent."""
-    words = [word for own in references.tokens for text in own for word in text.split()]
+    tokenize = run.vocabulary.tokenizer.tokenize
+    words = [word for own in references.raw for text in own for word in tokenize(text)]
     return {
         "distinct": 100 * len({caption.text for caption in captions}) / len(captions),
         "cut_off": 100 * float(np.mean([not caption.ended for caption in captions])),
@@ -79,6 +81,16 @@ def evaluate_split(
     return texts, sheet
 
 
+def _checkpoints(runs: Sequence[Run], checkpoint: Checkpoint, writes: bool) -> list[Checkpoint]:
+    if checkpoint != "all":
+        return [checkpoint]
+    if len(runs) > 1 or writes:
+        raise MmcapError("--checkpoint all takes one run, and neither --out nor --per-image.")
+    if not (epochs := runs[0].kept_epochs()):
+        raise MmcapError(f"{runs[0].path} has no checkpoints of epochs. Leave out --checkpoint.")
+    return list(epochs)
+
+
 @checked
 @takes_decode_options("output")
 def evaluate(
@@ -91,15 +103,18 @@ def evaluate(
     shuffle: str | None = None,
     mask_source: float | None = None,
     metrics: Iterable[str] | None = None,
+    tokenizer: str | None = None,
+    intervals: bool = False,
     lowercase: bool = False,
     idf: PathLike | None = None,
     paraphrases: PathLike | None = None,
     out: PathLike | None = None,
     per_image: PathLike | None = None,
+    checkpoint: Checkpoint = "best",
     overwrite: bool = False,
     **options: Any,
-) -> dict[str, Any]:
-    """Caption a split with a run's best checkpoint, and score the captions.
+) -> Any:
+    """Caption a split with a run, and score the captions.
 
     Args:
         run: A run's folder or a shipped model's name. A list of them is an ensemble.
@@ -110,16 +125,20 @@ def evaluate(
         shuffle: "image" or "source". As a control, every image gets that input of another.
         mask_source: As a control, this share of the source words is hidden.
         metrics: Names, as a list or with commas.
+        tokenizer: The tokeniser to score with. The default is the run's, or its language's.
+        intervals: Whether to add each text metric's 95% bootstrap interval.
         lowercase: Whether sacreBLEU and chrF ignore case.
         idf: A data set whose training split gives CIDEr its n-gram weights.
         paraphrases: A paraphrase table for METEOR.
         out: A file to write the captions to, as in `generate`.
         per_image: A JSON file to write each image's scores to.
+        checkpoint: "best", "last" or an epoch. "all" scores every epoch that the run has kept.
         overwrite: Whether those two files may exist.
         options: The fields of `DecodeOptions`. Those that are None come from the run's config.
 
     Returns:
-        The scores, as `mmcap.metrics.score` returns them.
+        The scores, as `mmcap.metrics.score` returns them. For `checkpoint="all"`, a list of
+        those, each with its "epoch".
 
     >>> scores = evaluate("run", "val", metrics="cider,perplexity")
     >>> list(scores)
@@ -130,13 +149,26 @@ def evaluate(
         check_output(Path(path), overwrite)
     runs = open_runs(run)
     images = runs[0].dataset(data).split(split)
-    request = Request.resolve([one.best() for one in runs], images, lang, without, options)
+    checkpoints = _checkpoints(runs, checkpoint, bool(out or per_image))
+    request = Request.resolve(
+        [one.load(checkpoints[0]) for one in runs], images, lang, without, options
+    )
     images, lang = request.task.captioned(images), request.task.lang
+    for one in runs:
+        one.warn_if_trained_on(images)
     scoring = scoring_options(lang, lowercase, idf, paraphrases)
+    scoring = replace(scoring, tokenizer=tokenizer or runs[0].scoring_tokenizer)
     references = ReferenceSet(images.ids, images.captions(lang), lang, scoring)
+    if checkpoint == "all":
+        rows = []
+        for epoch in checkpoints:
+            request = replace(request, models=[runs[0].load(epoch)])
+            _, sheet = evaluate_split(request, images, references, names, controls)
+            rows.append({"epoch": epoch, **sheet.scores(intervals)})
+        return rows
     texts, sheet = evaluate_split(
         request, images, references, names, controls, Path(out) if out else None
     )
     if per_image:
         hosts.on_lead(write_json, Path(per_image), sheet.per_image(texts))
-    return sheet.scores()
+    return sheet.scores(intervals)

@@ -135,6 +135,7 @@ def ablate(
     ['mlm']
     """
     path, dataset, out = locate(study), Dataset(data), Path(out)
+    dataset.verify()
     loaded = load_study(path, {} if seeds is None else {"seeds": list(seeds)})
     cells = grid(loaded, path.parent, parse_overrides(overrides), dataset)
     if not (is_vacant(out) or (out / "runs").is_dir() or (out / "scores").is_dir()):

@@ -23,6 +23,7 @@ def measure(
 ) -> tuple[Outcome, list[str]]:
     """The run's scores, and its captions, which also go to `out`."""
     run, task = request.models[0].run, request.task
+    run.warn_if_trained_on(split)
     texts, report = evaluate_split(request, split, references, scoring.metrics, out=out)
     for metric, cause in report.failures.items():
         warn(f"{run.path}: {metric} failed: {cause}")

@@ -10,6 +10,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, as_paths, check_output
 from mmcap.inference.load import load
 from mmcap.runs.ensemble import RunNames
+from mmcap.runs.run import Checkpoint
 from mmcap.vision.photos import photos_in
 
 
@@ -33,6 +34,7 @@ def caption(
     backbone: PathLike | None = None,
     detector: PathLike | None = None,
     pictures: PathLike | None = None,
+    checkpoint: Checkpoint = "best",
     overwrite: bool = False,
     **options: Any,
 ) -> list[dict[str, Any]]:
@@ -44,6 +46,7 @@ def caption(
         backbone: A folder with the backbone's weights, as in `load`.
         detector: A folder with the detector's weights, as in `load`.
         pictures: A folder for pictures that show the box which each word attended to most.
+        checkpoint: "best", "last" or an epoch.
         overwrite: Whether those pictures may exist.
         options: `lang`, `source` and the decoding options, as in `Model.caption`.
 
@@ -61,7 +64,9 @@ def caption(
         raise MmcapError("name at least one photograph.")
     drawn = _picture_paths(paths, Path(pictures), overwrite) if pictures else []
     options |= {"attention": True} if pictures else {}
-    results = load(model, backbone=backbone, detector=detector).describe(paths, **options)
+    results = load(model, backbone=backbone, detector=detector, checkpoint=checkpoint).describe(
+        paths, **options
+    )
     for photo, path, result in zip(paths, drawn, results, strict=False):
         if "caption" in result:
             from mmcap.inference.picture import draw_attention  # matplotlib takes a second to load

@@ -42,6 +42,7 @@ class Attended:
     items: Float[np.ndarray, "words items"]
     source: Float[np.ndarray, "words source_words"]
     source_words: list[str]
+    words: list[str]
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def searcher(
 
 def _by_word(vocabulary: Vocabulary, ids: list[int]) -> Float[np.ndarray, "words tokens"]:
     """Ones where a token, before EOS, is part of a word."""
-    words = np.arange(len(vocabulary.decode(ids).split()))
+    words = np.arange(len(vocabulary.decode_words(ids)))
     return (words[:, None] == np.array(vocabulary.word_places(ids))[None]).astype(np.float32)
 
 
@@ -94,7 +95,12 @@ def _attended(
     written, read = _by_word(vocabulary, tokens), _by_word(vocabulary, source)
     weights = written @ weights[: written.shape[1]] / written.sum(axis=1, keepdims=True)
     on_source = weights[:, weights.shape[1] - len(source) :][:, : read.shape[1]] @ read.T
-    return Attended(weights[:, :items], on_source, vocabulary.decode(source).split())
+    return Attended(
+        weights[:, :items],
+        on_source,
+        vocabulary.decode_words(source),
+        vocabulary.decode_words(tokens),
+    )
 
 
 def _caption(
@@ -161,7 +167,9 @@ def described(caption: Caption, inputs: SplitInputs, row: int) -> dict[str, Any]
     result: dict[str, Any] = {"caption": caption.text}
     if caption.alternatives:
         result["n_best"] = [{"caption": text, "score": x} for text, x in caption.alternatives]
-    if (attended := caption.attention) is not None and inputs.task.sees:
+    if (attended := caption.attention) is not None:
+        result["words"] = attended.words
+    if attended is not None and inputs.task.sees:
         result |= {"attention": attended.items.tolist(), "objects": inputs.describe_objects(row)}
     if attended is not None and "source" in inputs.task.inputs:
         result |= {"source_attention": attended.source.tolist(), "source": attended.source_words}

@@ -16,7 +16,7 @@ from mmcap.config.decoding import resolve_options, takes_decode_options
 from mmcap.data.task import FEATURES, Task
 from mmcap.decoding import DecodeOptions, decode
 from mmcap.models.base import Params
-from mmcap.runs.run import SUBWORDS, Run, open_run
+from mmcap.runs.run import SUBWORDS, Checkpoint, Run, open_run
 from mmcap.runs.tasks import resolve_task
 from mmcap.text.subwords import Subwords
 from mmcap.text.vocabulary import BOS, EOS, PAD
@@ -42,10 +42,10 @@ def _arguments(run: Run, task: Task) -> dict[str, jax.ShapeDtypeStruct]:
     return {name: jax.ShapeDtypeStruct(*shape) for name, shape in shapes.items()}
 
 
-def _constants(run: Run) -> Params:
-    """The best parameters, tied to no device."""
+def _constants(run: Run, checkpoint: Checkpoint = "best") -> Params:
+    """The parameters, tied to no device."""
     with jax.ensure_compile_time_eval():
-        return jax.tree.map(jnp.asarray, jax.device_get(run.best().params))
+        return jax.tree.map(jnp.asarray, jax.device_get(run.load(checkpoint).params))
 
 
 def _ended(source: Array) -> Array:
@@ -74,10 +74,10 @@ def _inputs(run: Run, lang: str, given: dict[str, Array]) -> dict[str, Array]:
     return inputs
 
 
-def _serialised(run: Run, task: Task, options: DecodeOptions) -> bytearray:
+def _serialised(run: Run, task: Task, options: DecodeOptions, checkpoint: Checkpoint) -> bytearray:
     def best(given: dict[str, Array]) -> Array:
         inputs = _inputs(run, task.lang, given)
-        return decode(run.model, _constants(run), inputs, options).tokens[:, 0]
+        return decode(run.model, _constants(run, checkpoint), inputs, options).tokens[:, 0]
 
     return jax.export.export(jax.jit(best), platforms=_PLATFORMS)(_arguments(run, task)).serialize()
 
@@ -90,6 +90,7 @@ def export(
     *,
     lang: str | None = None,
     without: str | None = None,
+    checkpoint: Checkpoint = "best",
     **options: Any,
 ) -> dict[str, Any]:
     """Write a run's whole search as `search.jax`, which maps a batch of any size to token ids.
@@ -99,6 +100,7 @@ def export(
         out: The folder to write.
         lang: The language to write, if the model knows several.
         without: "image" or "source", to withhold that input from a model that reads both.
+        checkpoint: "best", "last" or an epoch.
         options: The search's fields of `DecodeOptions`. They are fixed in the artifact.
 
     Returns:
@@ -122,6 +124,8 @@ def export(
         "length_penalty": search.length_penalty,
         "options": asdict(search),
         "without": without,
+        "checkpoint": checkpoint,
+        "tokenizer": asdict(opened.vocabulary.tokenizer),
         "language": task.lang,
         "tokens": opened.vocabulary.tokens,
     }
@@ -129,12 +133,13 @@ def export(
     if task.source:
         description["source"] = {
             "language": task.source,
+            "tokenizer": asdict(source.vocabulary.tokenizer),
             "rare_words": source.config.data.rare_words,
             "tokens": source.vocabulary.tokens,
         }
     with staged(Path(out)) as folder:
         write_versioned(folder / "export.json", "export", VERSION, description)
-        (folder / "search.jax").write_bytes(_serialised(opened, task, search))
+        (folder / "search.jax").write_bytes(_serialised(opened, task, search, checkpoint))
         for name, own in ((SUBWORDS, opened), (f"source-{SUBWORDS}", opened.source)):
             if own is not None and isinstance(own.vocabulary, Subwords):
                 (folder / name).write_bytes(own.vocabulary.model)

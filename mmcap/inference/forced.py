@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from mmcap.base import devices, hosts
 from mmcap.data.batches import FILLER, Examples, SplitInputs, build_batch, by_length
+from mmcap.kernels.precision import matmul_precision
 from mmcap.models.base import Captioner
 from mmcap.runs.run import Trained
 
@@ -19,15 +20,18 @@ _ROWS, _TOKENS = 64, 8192  # the most in a batch
 
 @cache
 def _losses(model: Captioner) -> Callable[[Any, Any], np.ndarray]:
-    return devices.map_rows(
-        lambda params, batch: model.apply({"params": params}, batch, method="token_losses")
-    )
+    def losses(params: Any, batch: Any) -> Any:
+        with matmul_precision("float32"):
+            return model.apply({"params": params}, batch, method="token_losses")
+
+    return devices.map_rows(losses)
 
 
 @cache
 def _last_states(model: Captioner) -> Callable[[Any, Any], np.ndarray]:
     def last_state(params: Any, batch: Any) -> Any:
-        outputs: Any = model.apply({"params": params}, batch, method="outputs")
+        with matmul_precision("float32"):
+            outputs: Any = model.apply({"params": params}, batch, method="outputs")
         last = batch["weights"].sum(axis=1).astype(jnp.int32) - 1
         return outputs.hidden[jnp.arange(len(last)), last]
 

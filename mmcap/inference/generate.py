@@ -12,6 +12,7 @@ from mmcap.inference.captions import caption_all, described, note_cut_off
 from mmcap.inference.request import Request
 from mmcap.ingest.results import write_results
 from mmcap.runs.ensemble import RunNames, open_runs
+from mmcap.runs.run import Checkpoint
 
 
 @checked
@@ -25,10 +26,11 @@ def generate(
     lang: str | None = None,
     without: str | None = None,
     sources: PathLike | None = None,
+    checkpoint: Checkpoint = "best",
     overwrite: bool = False,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Caption a split with a run's best checkpoint.
+    """Caption a split with a run.
 
     Args:
         run: A run's folder or a shipped model's name. A list of them is an ensemble.
@@ -38,6 +40,7 @@ def generate(
         lang: The language to write, if the model knows several.
         without: "image" or "source", to withhold that input from a model that reads both.
         sources: A text file with a new source sentence for each image.
+        checkpoint: "best", "last" or an epoch.
         overwrite: Whether `out` may exist.
         options: The fields of `DecodeOptions`. Those that are None come from the run's config.
 
@@ -62,7 +65,9 @@ def generate(
     if sources is not None and source is not None:
         lines = read_aligned(Path(sources), len(images), f"the {split} split")
         images = images.with_captions(source, [[line] for line in lines])
-    request = Request.resolve([one.best() for one in runs], images, lang, without, options)
+    request = Request.resolve(
+        [one.load(checkpoint) for one in runs], images, lang, without, options
+    )
     if sources is not None and request.task.source is None:
         raise MmcapError(
             f"{runs[0].path} reads no source sentence when it writes {request.task}. "

@@ -10,6 +10,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.base.files import staged
 from mmcap.data.batches import Examples, SourceSentences, SplitInputs
 from mmcap.data.containers import open_npy
+from mmcap.data.loose import without_image_vectors
 from mmcap.data.ragged import offsets_of
 from mmcap.data.store import Split
 from mmcap.data.task import Task
@@ -51,6 +52,8 @@ def _sources(run: Run, split: Split, lang: str, cached: bool) -> SourceSentences
 
 def inputs_for(run: Run, split: Split, task: Task, *, cached: bool = False) -> SplitInputs:
     """With `cached`, the source vectors of the run's first data set are kept in the run."""
+    if run.metadata.image_is_mean and "object_features" in split.arrays:
+        split = without_image_vectors(split)
     check_features(run, split, task.inputs)
     return SplitInputs.of(
         split,

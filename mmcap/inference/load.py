@@ -37,7 +37,7 @@ from mmcap.inference.run_dataset import RunDataset
 from mmcap.inference.translate import translation_request
 from mmcap.models import Captioner
 from mmcap.runs.ensemble import RunNames, open_runs
-from mmcap.runs.run import Trained
+from mmcap.runs.run import Checkpoint, Trained
 from mmcap.vision.extractor import Extractor, Found
 
 _AT_ONCE = 1024  # images whose features are in memory
@@ -73,7 +73,11 @@ class Model:
     """A trained model or an ensemble, as `mmcap.load` returns it."""
 
     def __init__(
-        self, runs: RunNames, backbone: PathLike | None, detector: PathLike | None
+        self,
+        runs: RunNames,
+        backbone: PathLike | None,
+        detector: PathLike | None,
+        checkpoint: Checkpoint,
     ) -> None:
         self._runs = open_runs(runs)
         self._backbone, self._detector = (str(x) if x else None for x in (backbone, detector))
@@ -84,7 +88,7 @@ class Model:
             for name, width in run.widths.items()
             if name in FEATURES
         }
-        self._trained = [run.best() for run in self._runs]
+        self._trained = [run.load(checkpoint) for run in self._runs]
 
     @property
     def _single(self) -> Trained:
@@ -104,7 +108,7 @@ class Model:
 
     @property
     def params(self) -> dict[str, Any]:
-        """A copy of the best epoch's parameters, which you may change or donate."""
+        """A copy of its parameters, which you may change or donate."""
         return jax.tree.map(jax.numpy.array, jax.device_get(self._single.params))
 
     @property
@@ -181,7 +185,8 @@ class Model:
                 "on the output of `mmcap extract`, or name the same network with --backbone."
             )
         detector = None
-        if "objects" in self._widths and not (detector := recipe.detector or self._detector):
+        needs_objects = "objects" in self._widths or run.metadata.image_is_mean
+        if needs_objects and not (detector := recipe.detector or self._detector):
             raise MmcapError(
                 f"{run.path} reads objects, and records no detector. Name one with --detector, "
                 "such as facebook/detr-resnet-50."
@@ -308,6 +313,7 @@ def load(
     *,
     backbone: PathLike | None = None,
     detector: PathLike | None = None,
+    checkpoint: Checkpoint = "best",
 ) -> Model:
     """Load a trained model.
 
@@ -316,8 +322,9 @@ def load(
         backbone: A folder with the weights of the backbone that the run records, for a machine
             that cannot download them.
         detector: The same for its detector.
+        checkpoint: "best", "last" or an epoch.
 
     >>> load("captioner").languages
     ('en', 'de')
     """
-    return Model(model, backbone, detector)
+    return Model(model, backbone, detector, checkpoint)

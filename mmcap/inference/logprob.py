@@ -18,9 +18,8 @@ from mmcap.data.names import ImageId
 from mmcap.inference.forced import token_log_probs
 from mmcap.inference.inputs import inputs_for
 from mmcap.ingest.results import is_json, read_entries
-from mmcap.runs.run import open_run
+from mmcap.runs.run import Checkpoint, open_run
 from mmcap.runs.tasks import resolve_task
-from mmcap.text.tokenizer import tokenize
 
 
 @checked
@@ -33,6 +32,7 @@ def logprob(
     data: PathLike | None = None,
     lang: str | None = None,
     without: str | None = None,
+    checkpoint: Checkpoint = "best",
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:
     """Compute the natural log-probabilities that a run's model gives to captions.
@@ -46,6 +46,7 @@ def logprob(
         data: A data set other than the one that the run was trained on.
         lang: The captions' language, if the model knows several.
         without: "image" or "source", to withhold that input from a model that reads both.
+        checkpoint: "best", "last" or an epoch.
         overwrite: Whether `out` may exist.
 
     Returns:
@@ -80,7 +81,7 @@ def logprob(
         images=np.array(match_ids([image for image, _ in entries], images.ids, origin, where)),
     )
     inputs = inputs_for(opened, images, resolve_task(opened.config, images, lang, without))
-    log_probs = token_log_probs(opened.best(), inputs, examples)
+    log_probs = token_log_probs(opened.load(checkpoint), inputs, examples)
     results = [
         {
             "image_id": image,
@@ -88,7 +89,9 @@ def logprob(
             "logprob": float(values.sum(dtype=np.float64)),
             "tokens": [vocabulary.tokens[number] for number in vocabulary.encode(text)],
             "token_logprobs": values.tolist(),
-            "unknown": [word for word in tokenize(text) if word not in vocabulary],
+            "unknown": [
+                word for word in vocabulary.tokenizer.tokenize(text) if word not in vocabulary
+            ],
         }
         for (image, text), values in zip(entries, log_probs, strict=True)
     ]

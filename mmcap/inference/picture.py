@@ -16,7 +16,7 @@ _WHOLE = {"box": [0, 0, 1, 1], "name": "whole image"}
 
 def draw_attention(photo: Path, result: dict[str, Any], out: Path) -> None:
     """`result` is what `describe` gives with attention."""
-    picture, words = load(photo, _SIDE), result["caption"].split()
+    picture, words = load(photo, _SIDE), result["words"]
     picture.thumbnail((_SIDE, _SIDE))
     (width, height), rows = picture.size, max(1, -(-len(words) // _COLUMNS))
     tall = _INCHES * min(1.5, height / width) + 0.55

@@ -58,6 +58,9 @@ class Request:
         parts = [self.options.signature]
         if len(self.models) > 1:
             parts.append(f"ensemble:{len(self.models)}")
+        if any(model.chosen for model in self.models):
+            epochs = ("+".join(map(str, model.epochs)) for model in self.models)
+            parts.append(f"epoch:{','.join(epochs)}")
         declared = self.models[0].run.widths.keys()
         for name, inputs in MODALITIES.items():
             if inputs & declared and not inputs & self.task.inputs:

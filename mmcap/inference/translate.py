@@ -15,7 +15,7 @@ from mmcap.data.store import Split
 from mmcap.inference.captions import caption_all, note_cut_off
 from mmcap.inference.request import Request
 from mmcap.runs.ensemble import RunNames, open_runs
-from mmcap.runs.run import Trained
+from mmcap.runs.run import Checkpoint, Trained
 
 
 def translation_request(
@@ -45,6 +45,7 @@ def translate(
     *,
     model: RunNames = "translator-en-de",
     lang: str | None = None,
+    checkpoint: Checkpoint = "best",
     overwrite: bool = False,
     **options: Any,
 ) -> list[str]:
@@ -55,6 +56,7 @@ def translate(
         out: A text file to write the translations to.
         model: A run's folder or a shipped model's name. A list of them is an ensemble.
         lang: The language to write, if the model knows several.
+        checkpoint: "best", "last" or an epoch.
         overwrite: Whether `out` may exist.
         options: The fields of `DecodeOptions`. Those that are None come from the run's config.
 
@@ -69,7 +71,10 @@ def translate(
         origin, lines = "the sentences", list(map(str.strip, text))
     for number, line in enumerate(lines, 1):
         limits.check_caption(line, f"{origin}, line {number}")
-    models, sentences = [run.best() for run in open_runs(model)], list(filter(None, lines))
+    models, sentences = (
+        [run.load(checkpoint) for run in open_runs(model)],
+        list(filter(None, lines)),
+    )
     request, split = translation_request(models, sentences or [""], lang, options)
     captions = caption_all(request.members(split), request.options) if sentences else []
     note_cut_off(captions, request.options)

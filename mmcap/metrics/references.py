@@ -9,8 +9,9 @@ from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError, some
 from mmcap.text.languages import is_unspaced, lower
 from mmcap.text.mismatch import warn_of_mismatch
+from mmcap.text.ptb import tokenize
 from mmcap.text.scripts import UNSPACED
-from mmcap.text.tokenizer import Tokenizer, tokenize, tokenizer_for
+from mmcap.text.tokenizer import Tokenizer, tokenizer_for
 
 
 def ptb(text: str) -> str:

@@ -42,6 +42,7 @@ class SystemScorer:
     beam: int | None
     training: frozenset[str] | None  # the tokenised training captions
     shown: Sequence[int]  # the images whose attention is wanted
+    checkpoint: str | int
 
     def _outcome(self, request: Request) -> tuple[Outcome, list[str]]:
         outcome, texts = measure(request, self.split, self.references, self.scoring)
@@ -59,7 +60,10 @@ class SystemScorer:
 
     def __call__(self, runs: Sequence[Run]) -> Finding:
         lang, options = self.references.lang, {"beam": self.beam}
-        requests = [Request.resolve([run.best()], self.split, lang, None, options) for run in runs]
+        requests = [
+            Request.resolve([run.load(self.checkpoint)], self.split, lang, None, options)
+            for run in runs
+        ]
         outcomes, texts = zip(*map(self._outcome, requests), strict=True)
         run, request = runs[0], requests[0]
         attended = self._attended(request) if run.model.attends else {}

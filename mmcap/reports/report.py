@@ -86,6 +86,7 @@ def report(
     beam: int | None = None,
     seed: int = 0,
     assets: PathLike | None = None,
+    checkpoint: str | int = "best",
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write one self-contained HTML page that compares runs on the same images.
@@ -103,6 +104,7 @@ def report(
         beam: The beam width. The default is each run's.
         seed: The seed that picks the images to show.
         assets: A folder for the figures, as SVG and PDF, and the tables, as CSV and LaTeX.
+        checkpoint: "best", "last" or an epoch.
         overwrite: Whether `out` and `assets` may exist.
 
     Returns:
@@ -124,7 +126,7 @@ def report(
     ids = dataset.split(split).ids
     photos = {str(ids[n]): x for n, x in locate_photos(Path(images), ids).items()} if images else {}
     groups = _by_language(systems, lang and language_code(lang))
-    options = Options(scoring, sentence_metric, beam, seed)
+    options = Options(scoring, sentence_metric, beam, seed, checkpoint)
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         sections = [Section(code, own, dataset, options) for code, own in groups.items()]
         hosts.on_lead(write_text, Path(out), _page(sections, photos, dataset.path.name))

@@ -35,6 +35,7 @@ class Options:
     sentence_metric: str
     beam: int | None
     seed: int
+    checkpoint: str | int
 
 
 def _neighbours(states: np.ndarray, images: Sequence[int]) -> list[list[int]]:
@@ -63,7 +64,13 @@ class Section:
         scoring, references = options.scoring, ReferenceSet(split.ids, self.references, lang)
         measured = replace(scoring, metrics=[*scoring.metrics, "distinct", "cut_off"])
         scorer = SystemScorer(
-            split, references, measured, options.beam, training, self.random[:_ATTENDED]
+            split,
+            references,
+            measured,
+            options.beam,
+            training,
+            self.random[:_ATTENDED],
+            options.checkpoint,
         )
         self.findings = {name: scorer(runs) for name, runs in systems.items()}
         self.scores = {name: self._sentence_scores(x) for name, x in self.findings.items()}

@@ -40,13 +40,19 @@ class _Damaged(MmcapError):
 
 
 class _Keep:
-    """An Orbax preservation policy: the two latest checkpoints, and the best as each knows it."""
+    """An Orbax preservation policy.
 
-    def __init__(self, history: History) -> None:
-        self.best = {best_epoch(lines)["step"] for lines in (history, history[:-1]) if lines}
+    It keeps the two latest checkpoints, the best epoch as each of them knows it, and the last
+    epochs. Until the first epoch ends, it also keeps the weights that the run started from.
+    """
+
+    def __init__(self, history: History, epochs: int) -> None:
+        self._steps = {line["step"] for line in history[-epochs:]}
+        for lines in (history, history[:-1]):
+            self._steps.add(best_epoch(lines)["step"] if lines else 0)
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        kept = {*self.best, *sorted(checkpoint.step for checkpoint in checkpoints)[-2:]}
+        kept = {*self._steps, *sorted(checkpoint.step for checkpoint in checkpoints)[-2:]}
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
 
@@ -73,8 +79,8 @@ def _progress_checksum(progress: Progress) -> int:
 class Checkpoints:
     """The checkpoints in one folder, each named by the number of train steps before it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, folder: Path, keep_epochs: int = 1) -> None:
+        self._folder, self.keep_epochs = folder.resolve(), keep_epochs
         self._damaged: set[int] = set()
 
     @contextmanager
@@ -110,12 +116,14 @@ class Checkpoints:
                 raise ValueError(f"the checksum of its {item} is wrong")
             return arrays
 
+    def steps(self) -> list[int]:
+        """Orbax gives a checkpoint its bare number as a name only once it is whole."""
+        return [int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()]
+
     def _latest(self, read: Callable[[int], T]) -> T | None:
         """Read from the latest checkpoint that allows it, saying which were passed over."""
-        # Orbax gives a checkpoint its bare number only once it is whole.
-        found = [int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()]
         faults: dict[int, _Damaged] = {}
-        for step in sorted(set(found) - self._damaged, reverse=True):
+        for step in sorted(set(self.steps()) - self._damaged, reverse=True):
             try:
                 result = read(step)
             except _Damaged as error:
@@ -185,7 +193,7 @@ class Checkpoints:
         )
         options = ocp.CheckpointManagerOptions(
             enable_async_checkpointing=False,
-            preservation_policy=_Keep(progress.history),
+            preservation_policy=_Keep(progress.history, self.keep_epochs),
             cleanup_tmp_directories=True,
             multiprocessing_options=_alone(),
             create=False,

@@ -57,6 +57,12 @@ def check_features(run: Run, split: Split, inputs: frozenset[str]) -> None:
                 f"{run.path} was trained on {name} features of width {run.widths[name]}, and "
                 f"these have width {width}. Use features from the same extractor."
             )
+    had_images = ["shape of image" in one.summary for one in run.metadata.sets]
+    if "image" in inputs and "image" not in split.arrays and all(had_images):
+        warn(
+            f"{run.path} was trained on image vectors, and {split.data.path} has only objects, "
+            "whose mean stands in. Expect worse captions, or prepare it with --features."
+        )
     origin = split.data.origin
     ours, theirs, recipe = (
         run.extractor,

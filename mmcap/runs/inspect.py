@@ -19,6 +19,7 @@ from mmcap.runs.names import is_run, locate_run
 def _describe_data(
     data: Dataset, vocabularies: Mapping[str, Container[str]] | None, against: PathLike | None
 ) -> dict[str, Any]:
+    data.verify()
     splits = data.all_splits()
     sentences = {split.name: statistics.sentences_of(split) for split in splits}
     if vocabularies is None and "train" in sentences:
@@ -50,12 +51,15 @@ def _describe_data(
     }
 
 
-def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -> dict[str, Any]:
+def _describe_run(
+    path: Path, checkpoint: str | int, data: PathLike | None, against: PathLike | None
+) -> dict[str, Any]:
     # Imported here, so that looking at a data set does not wait for JAX.
     from mmcap.runs.run import Run
 
     run = Run(path)
     history = run.history()
+    trained = run.load(checkpoint) if history else None  # which checks its checksums
     vocabularies = dict.fromkeys((*run.config.targets, *run.config.languages), run.vocabulary)
     if run.source is not None:
         vocabularies[run.source.config.language] = run.source.vocabulary
@@ -68,9 +72,11 @@ def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -
         "words": {lang: len(vocabulary.words) for lang, vocabulary in vocabularies.items()},
         "epochs": len(history),
         "best": best_epoch(history) if history else None,
+        "kept_epochs": run.kept_epochs(),
+        "weights_from": list(trained.epochs) if trained else [],
     }
     try:
-        dataset = run.dataset(data)
+        dataset = run.own_dataset() if data is None else Dataset(data)
     except MmcapError as error:
         if data is not None:
             raise
@@ -80,15 +86,20 @@ def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -
 
 @checked
 def inspect(
-    path: PathLike, *, data: PathLike | None = None, against: PathLike | None = None
+    path: PathLike,
+    *,
+    data: PathLike | None = None,
+    against: PathLike | None = None,
+    checkpoint: str | int = "best",
 ) -> dict[str, Any]:
-    """Describe a data set, or a run and its data set.
+    """Describe a data set, or a run and its data set, and check that no file has changed.
 
     Args:
         path: A data set, a run's folder or a shipped model's name.
         data: For a run, a data set other than the one that it was trained on.
         against: Another data set. Its held-out splits are searched for this one's training images
             and sentences.
+        checkpoint: For a run, the weights to check: "best", "last" or an epoch.
 
     Returns:
         The facts, as a dict. Whatever could spoil a score is listed under "warnings".
@@ -97,7 +108,7 @@ def inspect(
     20
     """
     if not (Path(path) / MANIFEST).exists() and is_run(found := locate_run(path)):
-        return _describe_run(found, data, against)
+        return _describe_run(found, checkpoint, data, against)
     if not (Path(path) / MANIFEST).exists():
         raise MmcapError(f"{path} is neither a data set nor a run. `mmcap prepare` makes one.")
     if data is not None:

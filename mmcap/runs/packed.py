@@ -1,4 +1,4 @@
-"""The weights of a packed run: its best ones, in half precision, with nothing to resume from."""
+"""The weights of a packed run: one set, with nothing to resume from."""
 
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,13 @@ from mmcap.runs.history import History, check_history
 WEIGHTS, METRICS_FILE = "weights.safetensors", "metrics.jsonl"
 
 
-def write_weights(folder: Path, params: Any) -> None:
-    halves = {name: np.asarray(x, np.float16) for name, x in flatten_dict(params, sep="/").items()}
-    if not all(np.isfinite(x).all() for x in halves.values()):
+def write_weights(folder: Path, params: Any, dtype: type) -> None:
+    arrays: dict[str, np.ndarray] = {
+        name: np.asarray(x, dtype) for name, x in flatten_dict(params, sep="/").items()
+    }
+    if not all(np.isfinite(x).all() for x in arrays.values()):
         raise MmcapError("these weights are too large for half precision.")
-    (folder / WEIGHTS).write_bytes(save(halves))  # save_file would let only the owner read it
+    (folder / WEIGHTS).write_bytes(save(arrays))  # save_file would let only the owner read it
 
 
 class Packed:
@@ -34,9 +36,9 @@ class Packed:
 
     def best_params(self) -> Any:
         try:
-            halves = load_file(self._folder / WEIGHTS)
+            arrays = load_file(self._folder / WEIGHTS)
         except (SafetensorError, TypeError) as error:
             raise MmcapError(
                 f"{self._folder / WEIGHTS} is damaged ({error}). Restore it from a copy."
             ) from error
-        return unflatten_dict({name: x.astype(np.float32) for name, x in halves.items()}, sep="/")
+        return unflatten_dict({name: x.astype(np.float32) for name, x in arrays.items()}, sep="/")

@@ -3,17 +3,17 @@
 import json
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
-from pydantic import Field, PositiveInt
 
 from mmcap.base import devices, hosts
+from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import PathLike, locked, read_json, write_json, write_text
 from mmcap.base.schema import Many, validate
@@ -21,47 +21,27 @@ from mmcap.base.stored import open_folder, write_versioned
 from mmcap.base.yaml_files import read_yaml
 from mmcap.config.keys import Config
 from mmcap.config.loading import dotted, from_keys, to_yaml
-from mmcap.data.profile import Profile
 from mmcap.data.recipe import Recipe
-from mmcap.data.store import Dataset
+from mmcap.data.store import Dataset, Split
 from mmcap.data.task import FEATURES, Task
 from mmcap.models.base import Captioner, Params
 from mmcap.models.registry import build_model, declared_inputs, initial_params
+from mmcap.runs import training_images
 from mmcap.runs.checkpoints import Checkpoints
-from mmcap.runs.history import History
+from mmcap.runs.history import History, best_epoch
+from mmcap.runs.metadata import RunMetadata, digest_of
 from mmcap.runs.names import MARKER, locate_run, shipped_runs
 from mmcap.runs.packed import METRICS_FILE, WEIGHTS, Packed, write_weights
 from mmcap.text.subwords import Subwords
+from mmcap.text.tokenizer import PTB
 from mmcap.text.vocabulary import Vocabulary
 
-VERSION = 2
+Checkpoint = str | int  # "best", "last" or an epoch
+
+VERSION = 3
+_QUICK_TO_VERIFY = 1 << 30  # bytes
 SOURCE = "source"
 _CONFIG, _VOCABULARY, SUBWORDS = "config.yaml", "vocabulary.json", "subwords.model"
-
-
-@dataclass(frozen=True)
-class TrainedOn:
-    path: str
-    fingerprint: str
-    summary: dict[str, str] = field(default_factory=dict)
-    extractor: str | None = None
-    recipe: Recipe | None = None
-
-
-@dataclass(frozen=True)
-class RunMetadata:
-    """What a run knows of its inputs."""
-
-    data: TrainedOn
-    widths: dict[str, PositiveInt]
-    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)]
-    profiles: dict[Literal["image", "objects"], Profile] = field(default_factory=dict)
-    more_data: list[TrainedOn] = field(default_factory=list)
-    tasks: list[str] = field(default_factory=list)  # what it was trained to write from what
-
-    @property
-    def sets(self) -> list[TrainedOn]:
-        return [self.data, *self.more_data]
 
 
 @dataclass(frozen=True)
@@ -80,7 +60,9 @@ def create_run(
     write_json(folder / _VOCABULARY, {"words": vocabulary.words})
     if isinstance(vocabulary, Subwords):
         (folder / SUBWORDS).write_bytes(vocabulary.model)
-    _write_settings(folder, config, metadata)
+    _write_settings(
+        folder, config, replace(metadata, vocabulary_digest=digest_of(vocabulary.words))
+    )
     return Run(folder)
 
 
@@ -102,7 +84,7 @@ class Run:
         named = next((one for one in metadata.sets if one.extractor), metadata.data)
         self.extractor, self.recipe = named.extractor, named.recipe or Recipe.named(named.extractor)
         self.packed = (self.path / WEIGHTS).exists()
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(self.path / "checkpoints", self.config.train.keep_epochs)
         self._weights = Packed(self.path) if self.packed else self.checkpoints
         self.source = Run(self.path / SOURCE) if self.config.source_model else None
 
@@ -116,10 +98,15 @@ class Run:
     def vocabulary(self) -> Vocabulary:
         path = self.path / _VOCABULARY
         words = validate(_Words, read_json(path), path).words
+        if self.metadata.vocabulary_digest not in (None, digest_of(words)):
+            raise self._inconsistent()
+        tokenizer = self.metadata.tokenizer or PTB
         if not self.config.data.subwords:
-            return Vocabulary(words, drop_unknown=self.config.data.rare_words == "drop")
+            return Vocabulary(words, self.config.data.rare_words == "drop", tokenizer)
         try:
-            pieces = Subwords((self.path / SUBWORDS).read_bytes(), self.config.data.lowercase)
+            pieces = Subwords(
+                (self.path / SUBWORDS).read_bytes(), self.config.data.lowercase, tokenizer.lang
+            )
         except (OSError, RuntimeError, ValueError) as error:
             raise MmcapError(
                 f"cannot read {self.path / SUBWORDS}. Restore it from a copy."
@@ -127,6 +114,35 @@ class Run:
         if list(pieces.words) != words:
             raise self._inconsistent()
         return pieces
+
+    @property
+    def scoring_tokenizer(self) -> str | None:
+        """The tokeniser that its captions are scored with. None is the language's default."""
+        return "ptb" if self.metadata.tokenizer is None else self.config.data.tokenizer
+
+    @cached_property
+    def training_images(self) -> training_images.Hashes:
+        """The images that it, its source model or the run that it started from was trained on."""
+        hashes = training_images.load(self.path)
+        if hashes is None:
+            hashes = training_images.hashes_of([])
+            with suppress(MmcapError):  # an old run knows them only through its data set
+                hashes = training_images.hashes_of(self.dataset().split("train").ids)
+        return np.union1d(hashes, self.source.training_images) if self.source else hashes
+
+    def warn_if_trained_on(self, split: Split) -> None:
+        """Warn if the split has images of its training. Its own train split needs no warning."""
+        if (split.name, split.data.fingerprint) in [
+            ("train", x.fingerprint) for x in self.metadata.sets
+        ]:
+            return
+        known = np.isin(training_images.hashes_of(split.ids), self.training_images)
+        if seen := [image for image, trained in zip(split.ids, known, strict=True) if trained]:
+            warn(
+                f"{len(seen):,} of the {len(split):,} {split.name} images of {split.data.path} "
+                f"have the ids of images that {self.path} was trained on ({some(seen, 3)}). If "
+                "they are the same images, scores there are too high."
+            )
 
     @cached_property
     def model(self) -> Captioner:
@@ -146,8 +162,11 @@ class Run:
 
     def dataset(self, path: PathLike | None = None) -> Dataset:
         """The data set at `path`, or else the first that the run was trained on."""
-        if path is not None:
-            return Dataset(path)
+        data = Dataset(path) if path is not None else self.own_dataset()
+        data.verify(_QUICK_TO_VERIFY)
+        return data
+
+    def own_dataset(self) -> Dataset:
         if not self.metadata.data.path:
             raise MmcapError(f"{self.path.name} comes without its data set. Pass --data.")
         own = Path(self.metadata.data.path)
@@ -157,16 +176,17 @@ class Run:
             f"{own}, where {self.path} was trained, has moved or changed. Pass --data."
         )
 
-    def _trained_on(self, paths: Sequence[str]) -> RunMetadata:
+    def with_paths(self, paths: Sequence[str]) -> RunMetadata:
         first, *more = (replace(x, path=p) for x, p in zip(self.metadata.sets, paths, strict=True))
         return replace(self.metadata, data=first, more_data=more)
 
     def update(self, config: Config, sets: Sequence[Dataset]) -> None:
         """Record settings that changed on resuming."""
-        metadata = self._trained_on([str(data.path) for data in sets])
+        metadata = self.with_paths([str(data.path) for data in sets])
         if (config, metadata) != (self.config, self.metadata):
             hosts.on_lead(_write_settings, self.path, config, metadata)
             self.config, self.metadata = config, metadata
+            self.checkpoints.keep_epochs = config.train.keep_epochs
 
     def check_params(self, params: Params) -> None:
         if jax.tree.map(np.shape, params) != jax.tree.map(
@@ -183,7 +203,33 @@ class Run:
         if (params := self._weights.best_params()) is None:
             raise MmcapError(f"{self.path} has no checkpoint yet. Train it for an epoch first.")
         self.check_params(params)
-        return Trained(self, devices.replicate(params))
+        return Trained(self, devices.replicate(params), tuple(self.metadata.weights_from))
+
+    def kept_epochs(self) -> list[int]:
+        """The epochs whose checkpoints it still has."""
+        steps = [] if self.packed else self.checkpoints.steps()
+        return [line["epoch"] for line in self.history() if line["step"] in steps]
+
+    def load(self, checkpoint: Checkpoint) -> "Trained":
+        """The model at the "best" epoch, the "last" finished one, or the one of this number."""
+        name, history = str(checkpoint).strip().lower(), self.history()
+        if name not in ("best", "last") and not name.isdecimal():
+            raise MmcapError(f"--checkpoint takes best, last or an epoch, not {checkpoint!r}.")
+        if name == "best" or not history:
+            return self.best()
+        if self.packed:
+            raise MmcapError(
+                f"{self.path} is packed, and has one set of weights. Leave out --checkpoint."
+            )
+        epoch = len(history) if name == "last" else int(name)
+        if epoch not in (kept := self.kept_epochs()):
+            raise MmcapError(
+                f"{self.path} has no checkpoint of epoch {epoch}, only of {some(kept, 20)}. "
+                "Train with train.keep_epochs to keep more."
+            )
+        params = self.checkpoints.params(history[epoch - 1]["step"])
+        self.check_params(params)
+        return Trained(self, devices.replicate(params), (epoch,))
 
     def write_metrics(self, history: History) -> None:
         """Bring metrics.jsonl level with the history, whose true copy is in the checkpoint."""
@@ -198,14 +244,6 @@ class Run:
             folder,
             ignore=shutil.ignore_patterns(".*", "cache", "tensorboard", "damaged-*"),
         )
-
-    def pack(self, folder: Path) -> None:
-        """Write a small copy to share, which names no path and cannot be resumed."""
-        if self.source is not None:
-            self.source.pack(folder / SOURCE)
-        metadata = self._trained_on([""] * len(self.metadata.sets))
-        create_run(folder, self.config, self.vocabulary, metadata).write_metrics(self.history())
-        write_weights(folder, jax.device_get(self.best().params))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -232,3 +270,20 @@ class Trained:
 
     run: Run
     params: Params
+    chosen: tuple[int, ...] = ()  # the epochs that they come from, unless the best was asked for
+
+    @property
+    def epochs(self) -> tuple[int, ...]:
+        return self.chosen or (best_epoch(self.run.history())["epoch"],)
+
+    def pack(self, folder: Path, to_share: bool = True) -> None:
+        """Write a run with only these weights. One `to_share` is in float16 and names no path."""
+        run, metadata = self.run, self.run.metadata
+        if run.source is not None:
+            run.source.best().pack(folder / SOURCE, to_share)
+        if to_share:
+            metadata = replace(run.with_paths([""] * len(metadata.sets)), init=None)
+        metadata = replace(metadata, weights_from=list(self.chosen))
+        create_run(folder, run.config, run.vocabulary, metadata).write_metrics(run.history())
+        training_images.save(folder, run.training_images)
+        write_weights(folder, jax.device_get(self.params), np.float16 if to_share else np.float32)

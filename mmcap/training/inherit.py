@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from mmcap.base.console import note
+from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError, some
 from mmcap.models.base import BY_LANGUAGE, BY_TOKEN, Params
 from mmcap.runs.history import Progress
-from mmcap.runs.run import Run
+from mmcap.runs.run import Run, Trained
 from mmcap.training.step import initial_state
 
 
@@ -22,8 +22,9 @@ def _by_name(
     return np.stack([old[place[k]] if k in place else x for k, x in zip(names, fresh, strict=True)])
 
 
-def _inherited(run: Run, fresh: Params, parent: Run) -> Params:
-    ours, theirs = (flatten_dict(jax.device_get(p), sep="/") for p in (fresh, parent.best().params))
+def _inherited(run: Run, fresh: Params, start: Trained) -> Params:
+    parent = start.run
+    ours, theirs = (flatten_dict(jax.device_get(p), sep="/") for p in (fresh, start.params))
     rows = dict.fromkeys(BY_TOKEN, (run.vocabulary.tokens, parent.vocabulary.tokens))
     rows[BY_LANGUAGE] = (run.config.targets, parent.config.targets)
     if not run.config.model.tied and parent.config.model.tied:
@@ -44,14 +45,20 @@ def _inherited(run: Run, fresh: Params, parent: Run) -> Params:
     return unflatten_dict(ours, sep="/")
 
 
-def start_from(run: Run, parent: Run) -> None:
-    """Save the parent's best weights as the run's step 0, after which it needs no parent."""
+def start_from(run: Run, start: Trained) -> None:
+    """Save another run's weights as this run's step 0, after which it needs the other no more."""
+    parent = start.run
     if run.config.model.kind != parent.config.model.kind:
         raise MmcapError(
             f"cannot start from {parent.path}, whose model.kind is {parent.config.model.kind}. "
             f"Train a config of that kind, such as {parent.path / 'config.yaml'}."
         )
     state = initial_state(run)
-    params = _inherited(run, state.params, parent)
+    params = _inherited(run, state.params, start)
+    if lost := [lang for lang in parent.config.targets if lang not in run.config.targets]:
+        warn(
+            f"{parent.path} writes {some(lost)}, and this run will not. To keep a language, add a "
+            "data set with captions in it, and list it in data.more_targets."
+        )
     state = state._replace(params=params, average=None if state.average is None else params)
     run.checkpoints.save(0, *state.stored, Progress([]))

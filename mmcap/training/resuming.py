@@ -1,14 +1,19 @@
 """What has to stay the same when a run is resumed."""
 
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Protocol
 
+from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError, some
+from mmcap.base.files import PathLike, locked
 from mmcap.config.effects import flatten
 from mmcap.config.keys import Config
 from mmcap.data.store import Dataset
-from mmcap.runs.run import Run, TrainedOn
+from mmcap.runs.metadata import TrainedOn
+from mmcap.runs.names import is_run, locate_run
+from mmcap.runs.run import Run
 
 
 class Stored(Protocol):
@@ -68,3 +73,38 @@ def check_same(stored: Stored, config: Config, fingerprint: str) -> None:
             f"{stored.path} was started with {differences}. Resume it with the same settings, "
             "or choose another --out."
         )
+
+
+def _started_from(run: Run, init: PathLike | None) -> bool:
+    return run.metadata.init == (None if init is None else str(locate_run(init).resolve()))
+
+
+def warn_of_ignored_init(run: Run, init: PathLike) -> None:
+    if not _started_from(run, init):
+        origin = f", which started from {run.metadata.init}" if run.metadata.init else ""
+        warn(
+            f"--init {init} is ignored, because this resumes {run.path}{origin}. To start from "
+            f"{init}, choose another --out."
+        )
+
+
+def clear_failed_start(
+    out: Path, config: Config, sets: Sequence[Dataset], init: PathLike | None
+) -> None:
+    """Make way for a corrected command, if the run in `out` has saved no training.
+
+    The old folder is renamed and not deleted, since it may hold a source model or a user's files.
+    """
+    if not is_run(out) or (run := Run(out)).packed or any(run.checkpoints.steps()):
+        return
+    same_data = [one.fingerprint for one in run.metadata.sets] == [x.fingerprint for x in sets]
+    same_config = flatten(run.config, "fixed_on_resume") == flatten(config, "fixed_on_resume")
+    if same_data and same_config and (init is None or _started_from(run, init)):
+        return
+    if any((out / "checkpoints").glob("damaged-*")):  # it did train, and resuming will say more
+        return
+    names = (out.resolve().with_name(f"{out.resolve().name}.failed-{n}") for n in count(1))
+    aside = next(name for name in names if not name.exists())
+    with locked(out, f"another process is training {out}. Wait for it."):
+        out.resolve().rename(aside)
+    note(f"{out} had saved no training, so it starts anew. Its old files are in {aside}.")

@@ -20,7 +20,7 @@ from mmcap.decoding.sampling import draws_shape
 from mmcap.inference.captions import searcher
 from mmcap.metrics.cider import Cider
 from mmcap.runs.run import Run, Trained
-from mmcap.text.tokenizer import tokenize
+from mmcap.text.tokenizer import tokenizer_for
 from mmcap.text.vocabulary import EOS, PAD
 from mmcap.training.task_data import TaskData
 
@@ -34,12 +34,14 @@ class ScstSampler:
         how = {"seed": 0} if run.config.train.candidates == "sampled" else {"beam": self._samples}
         self._options = resolve_options(run.config.decode, how | {"n_best": self._samples})
         self._count_full_stop = run.config.train.reward_full_stop and bool(run.config.data.subwords)
+        self._tokenizers = [tokenizer_for(run.scoring_tokenizer, part.task.lang) for part in parts]
         self._scorers = [
-            Cider([[self._words(text) for text in texts] for texts in part.captions])
-            for part in parts
+            Cider([[self._words(text, number) for text in texts] for texts in part.captions])
+            for number, part in enumerate(parts)
         ]
 
-    def _words(self, text: str, ended: bool = True) -> list[str]:
+    def _words(self, text: str, part: int, ended: bool = True) -> list[str]:
+        tokenize = self._tokenizers[part].tokenize
         if not ended:
             return tokenize(text)
         if self._count_full_stop and text.rstrip().endswith("."):
@@ -54,7 +56,7 @@ class ScstSampler:
     ) -> Float[np.ndarray, "batch samples"]:
         """CIDEr-D, with the n-gram weights of that part of the training data."""
         rows, decode = tokens.reshape(-1, tokens.shape[2]).tolist(), self._run.vocabulary.decode
-        captions = [self._words(decode(row), EOS in row) for row in rows]
+        captions = [self._words(decode(row), part, EOS in row) for row in rows]
         scores = self._scorers[part](captions, np.repeat(images, tokens.shape[1]))
         return scores.reshape(tokens.shape[:2])
 

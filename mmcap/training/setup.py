@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from mmcap.base.console import muted, warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import staged
@@ -10,12 +12,15 @@ from mmcap.config.keys import Config
 from mmcap.data.profile import feature_scale, profile
 from mmcap.data.store import Dataset
 from mmcap.data.task import FEATURES
-from mmcap.data.vocabularies import learn_vocabulary
+from mmcap.data.vocabularies import learn_vocabulary, tokenizer_of
 from mmcap.inference.inputs import inputs_for
 from mmcap.models.registry import declared_inputs
+from mmcap.runs import training_images
 from mmcap.runs.feature_checks import check_features, feature_widths
-from mmcap.runs.run import SOURCE, Run, RunMetadata, TrainedOn, create_run
+from mmcap.runs.metadata import RunMetadata, TrainedOn
+from mmcap.runs.run import SOURCE, Checkpoint, Run, create_run
 from mmcap.runs.tasks import resolve_task
+from mmcap.text.tokenizer import PTB, Tokenizer
 from mmcap.text.vocabulary import Vocabulary
 from mmcap.training.inherit import start_from
 from mmcap.training.schedule import is_finished
@@ -27,8 +32,22 @@ from mmcap.training.task_data import (
     warn_of_leaks,
 )
 
+_TOLERATED_SHARE_TOO_LONG = 0.05
 
-def _vocabulary(config: Config, parts: Sequence[TaskData], parent: Run | None) -> Vocabulary:
+
+def _tokenizer(config: Config, parent: Run | None) -> Tokenizer:
+    """A parent's words are kept, so its tokeniser is too, unless the config or a script differs."""
+    own = tokenizer_of(config.data, "source" in declared_inputs(config))
+    if parent is None or config.data.tokenizer or own.name == "char":
+        return own
+    if parent.config.data.tokenizer or parent.config.targets == config.targets:
+        return parent.metadata.tokenizer or PTB
+    return own
+
+
+def _vocabulary(
+    config: Config, tokenizer: Tokenizer, parts: Sequence[TaskData], parent: Run | None
+) -> Vocabulary:
     """A parent's words are kept, and so are its subwords if the same number are asked for."""
     data = config.data
     known: Sequence[str] = ()
@@ -38,8 +57,37 @@ def _vocabulary(config: Config, parts: Sequence[TaskData], parent: Run | None) -
             return parent.vocabulary
         if not old.subwords:
             known = parent.vocabulary.words
-    sentences = [text for part in parts for text in part.task.sentences(part.split)]
-    return learn_vocabulary(data, sentences, known)
+    sentences: dict[str, list[str]] = {}
+    for part in parts:
+        for lang, texts in part.task.sentences(part.split).items():
+            sentences.setdefault(lang, []).extend(texts)
+    return learn_vocabulary(data, tokenizer, sentences, known)
+
+
+def _warn_of_long_captions(run: Run, validation: TaskData) -> None:
+    limit = run.config.decode.max_length
+    lengths = [len(run.vocabulary.encode(text)) for own in validation.captions for text in own]
+    if (share := np.mean(np.array(lengths) > limit)) > _TOLERATED_SHARE_TOO_LONG:
+        warn(
+            f"{share:.0%} of the validation captions have more than decode.max_length={limit} "
+            f"tokens, and the longest has {max(lengths):,}. The model's captions will be cut off. "
+            "Set decode.max_length higher, or pass --max-length when you decode."
+        )
+
+
+def _check_self_critical(config: Config, parent: Run | None) -> None:
+    if parent is None:
+        raise MmcapError("self-critical training improves a trained model. Name one with --init.")
+    if config.train.label_smoothing:
+        raise MmcapError(
+            "label smoothing corrupts the gradient of self-critical training. "
+            "Set train.label_smoothing=0."
+        )
+    if config.train.halve_below is not None:
+        raise MmcapError(
+            "train.halve_below follows the training loss, which does not fall in self-critical "
+            "training. Set train.halve_below=null."
+        )
 
 
 def _metadata(
@@ -69,7 +117,10 @@ def _metadata(
         TrainedOn(str(x.path), x.fingerprint, x.summary, x.origin.extractor, x.origin.recipe)
         for x in sets
     )
-    return RunMetadata(first, widths, scale, profiles, more, tasks_of(config, parts))
+    tasks, init = tasks_of(config, parts), str(parent.path.resolve()) if parent else None
+    return RunMetadata(
+        first, widths, scale, profiles, more, tasks, _tokenizer(config, parent), init=init
+    )
 
 
 def _create(
@@ -84,12 +135,16 @@ def _create(
             f"no training caption has a source sentence in {config.data.source}. Add a data set "
             "of translations, or set model.words=false."
         )
-    run = create_run(folder, config, _vocabulary(config, parts, parent), metadata)
+    vocabulary = _vocabulary(config, metadata.tokenizer or PTB, parts, parent)
+    run = create_run(folder, config, vocabulary, metadata)
+    hashes = [training_images.hashes_of(part.split.ids) for part in parts]
+    training_images.save(
+        folder, np.concatenate([*hashes, parent.training_images] if parent else hashes)
+    )
+    _warn_of_long_captions(run, validation)
     if source is None:
         for part in (validation, *parts[1:]):
             inputs_for(run, part.split, part.task)  # refuses features that do not fit
-    if parent is not None:
-        start_from(run, parent)
     return run
 
 
@@ -110,10 +165,16 @@ def create(
     sets: Sequence[Dataset],
     source: Config | Run | None = None,
     parent: Run | None = None,
+    checkpoint: Checkpoint = "best",
 ) -> Run:
     """Make the folder, with its source model inside: a finished one, or one yet to train."""
-    if config.train.self_critical and parent is None:
-        raise MmcapError("self-critical training improves a trained model. Name one with --init.")
+    if config.train.self_critical:
+        _check_self_critical(config, parent)
+    if parent is not None:
+        for split in (
+            split for data in sets for split in data.all_splits() if split.name != "train"
+        ):
+            parent.warn_if_trained_on(split)
     warn_of_leaks(sets)
     with staged(out) as folder:
         if isinstance(source, Run):
@@ -121,5 +182,7 @@ def create(
             source.copy_to(folder / SOURCE)
         elif source is not None:
             source = _create(folder / SOURCE, source, sets, None, None)
-        _create(folder, config, sets, source, parent)
+        run = _create(folder, config, sets, source, parent)
+        if parent is not None:
+            start_from(run, parent.load(checkpoint))
     return Run(out)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from mmcap.base import devices
 from mmcap.config.keys import TrainConfig
 from mmcap.data.batches import Arrays
+from mmcap.kernels.precision import matmul_precision
 from mmcap.models.base import Captioner, Params
 from mmcap.models.registry import initial_params
 from mmcap.runs.run import Run
@@ -110,7 +111,8 @@ def make_step(
 
     def update(state: TrainState, settings: Settings, batch: Arrays) -> TrainState:
         key = devices.own_key(jax.random.fold_in(jax.random.key(settings.seed), state.step))
-        loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
+        with matmul_precision(config.precision):
+            loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
         direction, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
         params = jax.tree.map(lambda p, d: p - settings.learning_rate * d, state.params, direction)
         average = None

@@ -14,7 +14,7 @@ from mmcap.data.task import Task
 from mmcap.inference.inputs import inputs_for
 from mmcap.runs.run import Run
 from mmcap.runs.tasks import resolve_task
-from mmcap.text.tokenizer import tokenize
+from mmcap.text.tokenizer import tokenizer_for
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class TaskData:
 def _only_new(part: TaskData, earlier: Sequence[TaskData]) -> TaskData | None:
     """Leave out the captions that an earlier data set has for the same image and task."""
     task, split = part.task, part.split
+    tokenize = tokenizer_for(None, task.lang).tokenize
     seen = {
         (str(image), *tokenize(text))
         for other in earlier

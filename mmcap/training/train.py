@@ -14,10 +14,10 @@ from mmcap.config.keys import Config
 from mmcap.config.loading import Overrides, load_config, parse_overrides
 from mmcap.data.store import Dataset
 from mmcap.runs.history import best_epoch
-from mmcap.runs.run import Run, open_run
+from mmcap.runs.run import Checkpoint, Run, open_run
 from mmcap.training.languages import resolve, source_config
 from mmcap.training.loop import fit
-from mmcap.training.resuming import check_data, check_same
+from mmcap.training.resuming import check_data, check_same, clear_failed_start, warn_of_ignored_init
 from mmcap.training.schedule import is_finished
 from mmcap.training.setup import create
 
@@ -39,12 +39,17 @@ class Job(NamedTuple):
     out: Path
     source: Config | Run | None  # a source model that is only a config is trained first
     parent: Run | None = None  # whose weights a new run starts from
+    checkpoint: Checkpoint = "best"  # of the parent
+
+
+def _create_unless_resumed(job: Job, sets: Sequence[Dataset]) -> None:
+    clear_failed_start(job.out, job.config, sets, None)
+    if is_vacant(job.out):
+        create(job.out, job.config, sets, job.source, job.parent, job.checkpoint)
 
 
 def _open(job: Job, sets: Sequence[Dataset]) -> Run:
-    hosts.on_lead(
-        lambda: is_vacant(job.out) and create(job.out, job.config, sets, job.source, job.parent)
-    )
+    hosts.on_lead(_create_unless_resumed, job, sets)
     run = Run(job.out)
     if run.packed:
         raise MmcapError(f"{run.path} is packed, and cannot train on. Start from it with --init.")
@@ -70,6 +75,8 @@ def _open_sets(data: PathLike | Sequence[PathLike]) -> list[Dataset]:
     sets = [Dataset(path) for path in as_paths(data)]
     if not sets or len({one.fingerprint for one in sets}) < len(sets):
         raise MmcapError("name each data set once with --data.")
+    for one in sets:
+        one.verify()
     return sets
 
 
@@ -82,6 +89,7 @@ def train(
     *,
     source_run: PathLike | None = None,
     init: PathLike | None = None,
+    checkpoint: Checkpoint = "best",
 ) -> dict[str, Any]:
     """Train a model, or resume its run. This calls `mmcap.configure`.
 
@@ -92,7 +100,8 @@ def train(
         overrides: Config keys, as a dict or as "KEY=VALUE" strings.
         source_run: For a transfer config, a finished run to use as the source model. Otherwise the
             source model of `init` is used, or one is trained first with the same overrides.
-        init: A run whose best weights the new run starts from.
+        init: A run whose weights the new run starts from.
+        checkpoint: Which weights of `init`: "best", "last" or an epoch.
 
     Returns:
         The best epoch's line of `metrics.jsonl`.
@@ -104,12 +113,19 @@ def train(
     configure()
     keys, sets = parse_overrides(overrides), _open_sets(data)
     resolved = resolve(load_config(config, keys), sets)
-    parent = open_run(init) if init is not None and is_vacant(Path(out)) else None
+    if init is None and checkpoint != "best":
+        raise MmcapError("--checkpoint chooses among the weights of --init. Pass both.")
+    hosts.on_lead(clear_failed_start, Path(out), resolved, sets, init)
+    parent = None
+    if init is not None and is_vacant(Path(out)):
+        parent = open_run(init)
+    elif init is not None:
+        warn_of_ignored_init(Run(out), init)
     source: Config | Run | None = None
     if source_run is not None and not resolved.source_model:
         raise MmcapError(f"{config} has no source model. Leave out --source-run.")
     if resolved.source_model:
         source = open_run(source_run) if source_run else parent and parent.source
         source = source or source_config(resolved, keys, sets)
-    (run,) = train_runs([Job(resolved, Path(out), source, parent)], sets)
+    (run,) = train_runs([Job(resolved, Path(out), source, parent, checkpoint)], sets)
     return best_epoch(run.history())

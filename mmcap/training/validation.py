@@ -21,7 +21,11 @@ class Validation:
         config, captions = run.config, split.captions(task.lang)
         self._inputs = inputs_for(run, split, task, cached=True)
         self._examples = Examples.encode(captions, run.vocabulary)
-        options = ScoringOptions(lowercase=config.data.lowercase or not config.data.subwords)
+        if config.data.subwords:
+            lowercase = config.data.lowercase
+        else:
+            lowercase = run.vocabulary.tokenizer.name != "none"
+        options = ScoringOptions(lowercase=lowercase, tokenizer=run.scoring_tokenizer)
         self._references = ReferenceSet(split.ids, captions, task.lang, options)
         self._options = resolve_options(config.decode, {"beam": config.train.validation_beam})
         self._select = select = config.train.select
