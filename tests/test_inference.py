@@ -6,6 +6,7 @@ import numpy as np
 import oracles
 import pytest
 import torch
+from formats import write_csv
 from helpers import SIZES, TINY, invoke, metrics_of, own_inputs
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,16 +34,23 @@ def test_evaluating_the_best_checkpoint_repeats_its_validation_scores(trained, c
 
 @pytest.fixture(scope="module")
 def translating(data, tmp_path_factory):
-    """A transfer run that depends on its source sentence.
+    """A transfer run whose source model is trained, on sentences that it has to remember.
 
-    The scenes' grammar is so simple that a trained source model has forgotten the sentence by its
-    last word. One that is all but untrained still holds it.
+    A language model keeps only what predicts later words. So a third of the English training
+    sentences are said twice, and after any last word the whole sentence may be needed again.
     """
-    folder = tmp_path_factory.mktemp("translating")
-    untrained = {"train.max_epochs": 1, "train.learning_rate": 1e-6}
-    mmcap.train("elliott/lm", data, folder / "source", TINY | untrained)
-    longer = TINY | {"data.target": "de", "train.max_epochs": 12}
-    mmcap.train("elliott/lm_to_lm", data, folder / "run", longer, source_run=folder / "source")
+    folder, rows = tmp_path_factory.mktemp("translating"), [("image", "split", "lang", "caption")]
+    for split in Dataset(data).all_splits():
+        for number, (image, texts) in enumerate(zip(split.ids, split.texts, strict=True)):
+            times = 2 if split.name == "train" and number % 3 == 0 else 1
+            rows.append((image, split.name, "en", " ".join(texts["en"] * times)))
+            rows.append((image, split.name, "de", texts["de"][0]))
+    write_csv(folder / "captions.csv", rows)
+    mmcap.prepare("table", folder / "captions.csv", folder / "data")
+    longer = TINY | {"data.target": "de", "train.max_epochs": 14, "train.buckets": [[1, 22]]}
+    mmcap.train("elliott/lm_to_lm", folder / "data", folder / "run", longer)
+    losses = [line["train_loss"] for line in metrics_of(folder / "run/source")]
+    assert losses[-1] < losses[0] / 2
     return folder / "run"
 
 
@@ -75,7 +83,7 @@ def test_the_image_and_its_objects_move_together(trained, data):
     run, split, images = Run(trained(MAT)), Dataset(data).split("test"), np.arange(SIZES["test"])
     moved = own_inputs(run, shuffled(run, split, "image", 0)).gather(images, 3)
     expected = own_inputs(run, split).gather(derangement(len(split), 0), 3)
-    tree.map(assert_allclose, moved, expected)
+    tree.map(assert_allclose, moved, expected | {"index": images})
 
 
 @pytest.mark.parametrize("control", [None, "image", "source"])

@@ -34,8 +34,15 @@ from mmcap.data.vocabularies import learn_vocabulary, tokenizer_of
 from mmcap.text.vocabulary import Vocabulary
 
 
-def _data_config(keys: dict[str, Any], origin: str) -> DataConfig:
-    return validate(DataConfig, keys, origin)
+def _check_coverage(vocabulary: Vocabulary, split: Split, lang: str) -> None:
+    """Refuse a vocabulary that is evidently of another language."""
+    sample = [texts[0] for texts in split.captions(lang)[:200]]
+    words = [word for text in sample for word in vocabulary.tokenizer.tokenize(text)]
+    if words and (share := np.mean([word not in vocabulary for word in words])) > 0.8:
+        raise MmcapError(
+            f"the vocabulary lacks {share:.0%} of the words of the {lang} captions. Open the data "
+            "set with the vocabulary's `lang`, or lower `min_count`."
+        )
 
 
 class Dataset:
@@ -95,7 +102,7 @@ class Dataset:
             "pairing": pairing,
             "normalize": normalize,
         }
-        self._config, self._objects = _data_config(keys, "Dataset()"), objects
+        self._config, self._objects = validate(DataConfig, keys, "Dataset()"), objects
         self._feeds: dict[tuple[Any, ...], Feed] = {}
 
     @property
@@ -168,7 +175,8 @@ class Dataset:
         'a black dog <unk> a <unk>'
         """
         keys = {"min_count": min_count, "rare_words": rare_words, "subwords": subwords}
-        config = _data_config(
+        config = validate(
+            DataConfig,
             asdict(self._config) | keys | {"tokenizer": tokenizer, "lowercase": lowercase},
             "vocabulary()",
         )
@@ -208,7 +216,9 @@ class Dataset:
             )
             images, task = self._open(split)
             examples = Examples.encode(images.captions(task.lang), vocabulary)
-            feed = Feed([(self._inputs(images, task, vocabulary), examples)], config)
+            inputs = self._inputs(images, task, vocabulary)
+            _check_coverage(vocabulary, images, task.lang)
+            feed = Feed([(inputs, examples)], config)
             self._feeds = {k: x for k, x in self._feeds.items() if k[0] != split} | {key: feed}
         return cast(Iterator[Batch], self._feeds[key].epoch(epoch))
 

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
-from pycocoevalcap.rouge.rouge import Rouge
 
 from mmcap.metrics.cider import Cider
 from mmcap.metrics.references import ReferenceSet
@@ -21,6 +19,8 @@ def bleu_from(order: int, totals: Totals, lang: str) -> Scores:
 
 
 def bleu(captions: Sequence[str], references: ReferenceSet) -> Statistics:
+    from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
+
     rows = []
     for caption, own in zip(captions, references.tokens, strict=True):
         counts = cook_test(references.tokenized(caption), cook_refs(own), eff="closest")
@@ -29,6 +29,8 @@ def bleu(captions: Sequence[str], references: ReferenceSet) -> Statistics:
 
 
 def rouge_l(captions: Sequence[str], references: ReferenceSet) -> Statistics:
+    from pycocoevalcap.rouge.rouge import Rouge
+
     pairs = zip(map(references.tokenized, captions), references.tokens, strict=True)
     return per_image([Rouge().calc_score([caption], own) for caption, own in pairs])
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import errors
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveInt
@@ -27,6 +28,12 @@ Attention = Float[Array, "batch steps items"] | None
 # The parameters that have a row for each token, and the one with a row for each target language.
 BY_TOKEN, BY_LANGUAGE = ("embedding", "output_kernel", "output_bias"), "languages"
 
+_UNFIT = (
+    errors.ApplyScopeInvalidVariablesStructureError,
+    errors.ScopeCollectionNotFound,
+    errors.ScopeParamNotFoundError,
+    errors.ScopeParamShapeError,
+)
 _BIAS_ROWS = 8  # the bias and rows of zeros, which keep the output table aligned in memory
 
 
@@ -85,6 +92,18 @@ class Captioner(nn.Module):
         if not self.tied:
             self.output_kernel = self.param("output_kernel", glorot, shape)
         self.output_bias = self.param("output_bias", nn.initializers.zeros, shape[:1])
+
+    @nn.nowrap
+    def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
+        """Flax's `apply`, with one error for parameters that are not this model's."""
+        try:
+            return super().apply(variables, *args, **kwargs)
+        except _UNFIT as error:
+            raise MmcapError(
+                f"these parameters do not fit this {type(self).__name__} and its inputs. Pass "
+                f'{{"params": params}}, from `init` on a batch with the same keys and widths. '
+                f"{error}"
+            ) from error
 
     # What users call.
 
