@@ -15,6 +15,8 @@ YAML_VALUES = 10_000  # with every alias expanded
 ARRAY_ROWS = 50_000_000
 IMAGE_VALUES = 1 << 24  # numbers for one image
 PHOTO = 120_000_000  # pixels
+EMBEDDED_PHOTO = 1 << 28  # bytes of one photograph in a tar file
+IMAGE_TEXT = 1 << 20  # bytes in a file with the captions of one image
 TSV_LINE = 1 << 26  # bytes
 
 

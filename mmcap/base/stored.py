@@ -1,15 +1,15 @@
-"""What the stored formats share: a JSON file with their version, and no way out of their folder."""
+"""The JSON file that gives a stored folder's format and version."""
 
 from pathlib import Path
 from typing import Any
 
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import read_json, write_json
+from mmcap.base.files import read_utf8_json, write_json
 
 
 def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Read the JSON file that marks one of our stored formats, of this version or an earlier."""
-    content = read_json(path) if path.is_file() else None
+    content = read_utf8_json(path) if path.is_file() else None
     if not isinstance(content, dict) or content.get("format") != f"mmcap {kind}":
         raise MmcapError(f"{path.parent} is not an mmcap {kind}: it has no valid {path.name}.")
     if content.get("version") not in range(1, version + 1):
@@ -25,7 +25,7 @@ def write_versioned(path: Path, kind: str, version: int, content: dict[str, Any]
 
 
 def open_folder(marker: Path, kind: str, version: int) -> dict[str, Any]:
-    """Read the marker of a folder that may be a stranger's, and so must hold no link or device."""
+    """Read a folder's JSON file. Links and devices are refused, as the folder may be untrusted."""
     if marker.is_symlink() or marker.exists():
         for path in marker.parent.rglob("*"):
             if path.is_symlink() or (path.exists() and not (path.is_file() or path.is_dir())):

@@ -7,7 +7,7 @@ from ruamel.yaml import YAML, YAMLError, events
 
 from mmcap.base import limits
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import read_text
+from mmcap.base.files import decode_all, read_bytes, read_utf8
 
 
 def _check_expansion(text: str, origin: object) -> None:
@@ -54,8 +54,14 @@ def parse_yaml(text: str, origin: object) -> Any:
         ) from error
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    content = parse_yaml(read_text(path, most=4 * limits.YAML_FILE), path)
+def read_yaml(path: Path, *, utf8: bool = False) -> dict[str, Any]:
+    """Read a mapping. Pass `utf8` for a file that mmcap wrote, which has no other encoding."""
+    most = 4 * limits.YAML_FILE
+    if utf8:
+        text = read_utf8(path, most)
+    else:
+        (text,) = decode_all([(path, read_bytes(path, most))], None, "Save it as UTF-8.")
+    content = parse_yaml(text, path)
     if not isinstance(content, dict):
         raise MmcapError(f"{path} must hold `key: value` lines.")
     return content

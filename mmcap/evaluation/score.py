@@ -80,8 +80,7 @@ def score(
     80
     """
     names = choose(metrics)
-    if per_image:
-        check_output(Path(per_image), overwrite)
+    before = check_output(Path(per_image), overwrite) if per_image else None
     in_file = isinstance(results, str | os.PathLike)
     origin = results if in_file else "the list of captions"
     ids, captions = _captions(results)
@@ -107,5 +106,5 @@ def score(
     options = scoring_options(lang, lowercase, idf, paraphrases)
     sheet = score_captions(captions, ReferenceSet(ids, by_image, lang, options), names)
     if per_image:
-        write_json(Path(per_image), sheet.per_image(captions))
+        write_json(Path(per_image), sheet.per_image(captions), before)
     return sheet.scores()

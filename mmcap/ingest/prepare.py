@@ -11,7 +11,7 @@ from typing import Any
 from mmcap.base import limits
 from mmcap.base.console import note, progress_bar
 from mmcap.base.errors import MmcapError, some, unknown
-from mmcap.base.files import PathLike, is_vacant, staged
+from mmcap.base.files import PathLike, Snapshot, snapshot, staged
 from mmcap.data import store
 from mmcap.data.names import language_code, split_name
 from mmcap.data.objects import Item
@@ -28,14 +28,16 @@ from mmcap.ingest.splits import assign_splits, check_splits
 _SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
 
 
-def _check_out(out: Path, overwrite: bool) -> None:
-    if is_vacant(out):
-        return
+def _check_out(out: Path, overwrite: bool) -> Snapshot:
+    """Return what may be replaced at `out`: nothing, or a data set and no other file."""
+    if not (before := snapshot(out)):
+        return before
     if not overwrite:
         raise MmcapError(f"{out} exists. Choose another --out, or pass --overwrite.")
     own = {f"{name}.npy" for name in store.Dataset(out).arrays} | {store.MANIFEST, store.CAPTIONS}
     if foreign := sorted({path.name for path in out.iterdir()} - own):
         raise MmcapError(f"overwriting {out} would also delete {some(foreign)}. Move that away.")
+    return before
 
 
 def _tidy(record: Record, path: Path) -> Record:
@@ -110,7 +112,7 @@ def prepare(
         raise MmcapError("--boxes needs --objects: the objects' features, or spatial maps.")
     if seed < 0 or (image_size and min(image_size) < 1):
         raise MmcapError("--seed must not be negative, and --image-size must be positive.")
-    _check_out(Path(out), overwrite)
+    before = _check_out(Path(out), overwrite)
     options = ReadOptions(language_code(lang) if lang else None, task, tokens, all_clauses)
     corpus = read_corpus(format, Path(path), options)
     records, features = corpus.records, features or corpus.features
@@ -124,7 +126,7 @@ def prepare(
     )
     check_splits([record.id for record in records], splits)
     order = sorted(range(len(records)), key=lambda n: (_SPLIT_ORDER.get(splits[n], 3), splits[n]))
-    with staged(Path(out)) as folder, ExitStack() as stack:
+    with staged(Path(out), replacing=before) as folder, ExitStack() as stack:
         context = Context(stack, folder.parent, len(records), skip_damaged)
         ids = Path(feature_ids) if feature_ids else None
         vectors = locate(Path(features), ids, corpus, context, objects=False) if features else None

@@ -23,7 +23,7 @@ def _image_id(name: str) -> str:
 
 def _describe(path: Path, all_clauses: bool) -> list[str]:
     """The description's clauses tell of different things, so they are never separate references."""
-    match = _DESCRIPTION.search(read_text(path, most=_MOST_BYTES))
+    match = _DESCRIPTION.search(read_text(path))
     clauses = html.unescape(match[1] if match else "").split(";")
     clauses = [" ".join(clause.split()) for clause in clauses if clause.strip()]
     return ["; ".join(clauses)] if all_clauses and clauses else clauses[:1]
