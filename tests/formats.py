@@ -2,11 +2,16 @@
 
 import csv
 import json
+import tarfile
 from base64 import b64encode
+from io import BytesIO
 from unittest import mock
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
 
 from mmcap.ingest.tfds import library
 
@@ -150,9 +155,76 @@ def json_lines(folder):
     return write(folder / "captions.jsonl", list(map(json.dumps, rows)))
 
 
+def photo(number):
+    """The bytes of a small PNG whose colour follows from the number."""
+    Image.new("RGB", (8, 6), (number * 20 % 256, number % 256, 90)).save(file := BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_tar(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as tar:
+        for name, content in members.items():
+            content = content.encode() if isinstance(content, str) else content
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, BytesIO(content))
+    return path
+
+
+def write_parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+def imagefolder(folder):
+    for split, names in PARTS.items():
+        rows = [json.dumps({"file_name": name, "text": TEXTS[name]}) for name in names]
+        write(folder / split.replace("val", "validation") / "metadata.jsonl", rows)
+    return folder
+
+
+def sidecars(folder):
+    for name in NAMES:
+        text = write(folder / SPLITS[name] / f"{NUMBERS[name]}.txt", [TEXTS[name]])
+        text.with_name(name).write_bytes(photo(NUMBERS[name]))
+    return folder
+
+
+def webdataset(folder, suffix="tar"):
+    """The training captions are in .txt files, and the others in .json."""
+    for split, names in PARTS.items():
+        members = {name: photo(NUMBERS[name]) for name in names}
+        for name in names:
+            if split == "train":
+                members[f"{NUMBERS[name]}.txt"] = TEXTS[name]
+            else:
+                members[f"{NUMBERS[name]}.json"] = json.dumps({"key": 0, "caption": TEXTS[name]})
+        write_tar(folder / f"{split}-000000.{suffix}", dict(sorted(members.items())))
+    return folder
+
+
+def parquet(folder):
+    for split, names in PARTS.items():
+        rows = [
+            {"image": {"bytes": photo(NUMBERS[name]), "path": name}, "caption": [TEXTS[name]]}
+            for name in names
+        ]
+        write_parquet(folder / f"data/{split}-00000-of-00001-0a1b.parquet", rows)
+    return folder
+
+
+def blip(folder):
+    for split, names in PARTS.items():
+        rows = [{"image": f"images/{name}", "caption": [TEXTS[name]]} for name in names]
+        write(folder / f"flickr30k_{split}.json", rows)
+    return folder
+
+
 def tfds(folder):
     """Run TFDS's own coco_captions builder, with local files in place of its downloads."""
-    local, library_ = folder / "local", library()
+    local = folder / "local"
     karpathy_images = json.loads(karpathy(folder, cocoid=True).read_text())["images"]
     for image in karpathy_images:
         image["sentences"][0]["sentid"] = image["imgid"]
@@ -161,12 +233,15 @@ def tfds(folder):
         write(local / f"annotations/instances_{part}.json", instances(names))
         for name in names:
             write(local / part / name, "never decoded")
-    builder = library_.builder("coco_captions", data_dir=folder / "tensorflow_datasets")
-    with mock.patch.object(
-        library_.download.DownloadManager,
-        "download_and_extract",
-        lambda self, urls: dict.fromkeys(urls, local),
+    with (
+        library() as library_,
+        mock.patch.object(
+            library_.download.DownloadManager,
+            "download_and_extract",
+            lambda self, urls: dict.fromkeys(urls, local),
+        ),
     ):
+        builder = library_.builder("coco_captions", data_dir=folder / "tensorflow_datasets")
         config = library_.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=config)
     return folder / "tensorflow_datasets"

@@ -73,6 +73,9 @@ PAST_A_LIMIT = {
     "endless line": lambda p: table(sparse(p / "t.csv", limits.TEXT_FILE)),
     "file": lambda p: table(sparse(p / "t.json", limits.TEXT_FILE + 1)),
     "gzip": lambda p: table(bomb(p / "t.csv.gz")),
+    "tar member": lambda p: table(
+        formats.write_tar(p / "t.tar.gz", {"a.txt": bytes(limits.IMAGE_TEXT + 1)})
+    ),
     "json nesting": lambda p: table(write(p / "t.json", "[" * 100_000)),
     "result": lambda p: mmcap.score(write(p / "r", "x " * limits.CAPTION), write(p / "s", "x")),
     "yaml size": lambda p: load_config(write(p / "c.yaml", "#" * (limits.YAML_FILE + 1))),
@@ -157,6 +160,12 @@ WRITERS = {
     "groundedtranslation": formats.grounded,
     "table": formats.table,
     "table jsonl": formats.json_lines,
+    "imagefolder": formats.imagefolder,
+    "sidecars": formats.sidecars,
+    "webdataset": formats.webdataset,
+    "parquet": formats.parquet,
+    "table blip": formats.blip,
+    "table by id": lambda folder: write(folder / "refs.json", formats.TEXTS),
     "features npy": vectors_in("f.npy", lambda p: np.save(p, VECTORS)),
     "features mat": vectors_in("f.mat", lambda p: scipy.io.savemat(p, {"feats": VECTORS})),
     "objects npz": vectors_in("f.npz", lambda p: np.savez(p, image_id=NAMES, features=VECTORS)),

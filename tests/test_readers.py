@@ -27,6 +27,14 @@ NAMED = {
     "table tsv": partial(formats.table, suffix="tsv", delimiter="\t"),
     "table jsonl": formats.json_lines,
 }
+IN_FOLDERS = {  # their ids start with a folder or a shard
+    "table imagefolder": formats.imagefolder,
+    "table sidecars": formats.sidecars,
+    "table webdataset": formats.webdataset,
+    "webdataset gzipped": partial(formats.webdataset, suffix="tar.gz"),
+    "table parquet": formats.parquet,
+    "table blip": formats.blip,
+}
 NUMBERED = {"coco": formats.coco, "karpathy coco": partial(formats.karpathy, cocoid=True)}
 
 
@@ -88,6 +96,29 @@ def test_every_format_gives_the_same_data_set_and_scores(
     elif own:
         assert data.split("val").ids == [109, 110]
     assert pipeline(data) == reference[1]
+
+
+@pytest.mark.parametrize("kind", IN_FOLDERS)
+def test_every_folder_layout_gives_the_same_captions_and_features(kind, features, tmp_path):
+    path = IN_FOLDERS[kind](tmp_path / "source")
+    data = prepared(kind.split()[0], path, tmp_path / "data", features=features)
+    for split, names in PARTS.items():
+        assert data.split(split).captions("en") == [[TEXTS[name]] for name in names]
+    assert_array_equal(data.arrays["image"], VECTORS)
+
+
+@pytest.mark.parametrize("kind", [*NAMED, *NUMBERED, *IN_FOLDERS, "tfds", "groundedtranslation h5"])
+def test_whatever_prepare_reads_serves_as_references(kind, request, tmp_path):
+    if kind == "tfds":
+        path = request.getfixturevalue("coco_captions")
+    else:
+        path = (NAMED | NUMBERED | IN_FOLDERS).get(kind, formats.grounded_h5)(tmp_path / "source")
+    ids = prepared(kind.split()[0], path, tmp_path / "data").split("val").ids
+    # Of the 8 words, only "bird" is not in its reference.
+    results = dict(zip(ids, ["a bär big dog", "a bär big bird"], strict=True))
+    for format in (None, kind.split()[0]):
+        scores = mmcap.score(results, path, format=format, metrics="bleu1")
+        assert (scores["bleu1"], scores["images"]) == (pytest.approx(87.5), 2)
 
 
 def test_a_source_without_splits_is_split_by_image_seed_and_not_by_order(tmp_path):
@@ -187,7 +218,7 @@ def test_images_without_captions_are_prepared_and_captioned(tmp_path, features):
     ("change", "message"),
     [
         (lambda c: c["images"].pop(), "not among its images: 110"),
-        (lambda c: c["images"].append(c["images"][0]), "twice: 109"),
+        (lambda c: c["images"].append(c["images"][0] | {"file_name": "x.jpg"}), "twice: 109"),
         (lambda c: c["annotations"][1].pop("caption"), r"annotations\.1\.caption is missing"),
         (lambda c: c["annotations"][0].update(image_id=1.5), r"annotations\.0\.image_id"),
     ],
@@ -224,8 +255,9 @@ def test_a_data_set_written_for_tfds_loads_there_and_comes_back(data, tmp_path):
     pytest.importorskip("tensorflow_datasets")
     assert "val: 20 examples" in invoke("to-tfds", data, "--out", tmp_path / "tfds")
     ours = Dataset(data)
-    builder = library().builder_from_directory(tmp_path / "tfds")
-    examples = list(builder.as_dataset(split="val").as_numpy_iterator())
+    with library() as tfds:
+        builder = tfds.builder_from_directory(tmp_path / "tfds")
+        examples = list(builder.as_dataset(split="val").as_numpy_iterator())
     split = ours.split("val")
     assert [example["image/id"].decode() for example in examples] == split.ids
     assert_array_equal([e["image/features"] for e in examples], ours.arrays["image"][split.rows])

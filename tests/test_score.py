@@ -1,10 +1,14 @@
+import csv
 import json
 
 import pytest
+from formats import write
 from helpers import invoke
+from pycocoevalcap.cider.cider import Cider
 
 import mmcap
 from mmcap import MmcapError
+from mmcap.ingest.results import check_results_path, read_entries, write_results
 
 REFERENCES = {
     7: ["A dog runs fast.", "A brown\ndog."],
@@ -94,3 +98,76 @@ def test_cocos_own_files_are_read(real, tmp_path):
         if r["image_id"] in known
     ]
     assert mmcap.score(results_file(tmp_path, entries), references)["images"] == 126
+
+
+AWKWARD = {
+    "-a.jpg": '=SUM(1), "a dog"; runs',
+    "007": "",
+    "b,c.jpg": "- zwei Männer",
+    "d.jpg": "'+ a cat",
+    "e.jpg": "@home | a\tbird",
+}
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl", "csv", "TSV"])
+def test_results_are_written_as_their_suffix_says_and_read_back(tmp_path, suffix):
+    results = [{"image_id": image, "caption": text} for image, text in AWKWARD.items()]
+    write_results(path := tmp_path / f"out.{suffix}", results)
+    lines = path.read_text(encoding="utf-8").splitlines()
+    if suffix == "json":
+        assert json.loads("".join(lines)) == results
+    elif suffix == "jsonl":
+        assert list(map(json.loads, lines)) == results
+    else:
+        rows = list(csv.reader(lines, delimiter="," if suffix == "csv" else "\t"))
+        assert rows[:2] == [["image_id", "caption"], ["'-a.jpg", '\'=SUM(1), "a dog"; runs']]
+    assert read_entries(path) == list(AWKWARD.items())
+    references = {image: [text + " here"] for image, text in AWKWARD.items()}
+    options = {"metrics": "bleu1,cider,chrf"}
+    assert mmcap.score(path, references, **options) == mmcap.score(results, references, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "has_extras"), [("a.csv", True), ("a.txt", True), ("a.json.gz", False)]
+)
+def test_a_suffix_that_cannot_hold_the_results_is_refused(tmp_path, name, has_extras):
+    with pytest.raises(MmcapError, match=r"Use \.json"):
+        check_results_path(tmp_path / name, has_extras)
+
+
+def test_what_caption_prints_is_scored_in_its_language(tmp_path, capsys):
+    rows = ["image,caption,lang", "a.jpg,a dog,en", "a.jpg,ein Hund,de", "b.jpg,eine Katze,de"]
+    references = write(tmp_path / "captions.csv", rows)
+    results = [
+        {"image": "photos/b.jpg", "lang": "de", "caption": "eine Katze"},
+        {"image": "photos/a.jpg", "lang": "de", "caption": "ein Fisch"},
+    ]
+    for given in (results, write(tmp_path / "out.json", results)):
+        assert mmcap.score(given, references, metrics="bleu1")["bleu1"] == pytest.approx(75)
+    assert "photos/b.jpg to b.jpg" in capsys.readouterr().err
+
+
+def test_a_name_that_fits_two_splits_or_another_folder_is_not_guessed(tmp_path):
+    rows = ["image,caption,split", "train/0.png,a dog,train", "test/0.png,a cat,test"]
+    references = write(tmp_path / "captions.csv", rows)
+    with pytest.raises(MmcapError, match="Pass --split"):
+        mmcap.score({"0.png": "a cat"}, references)
+    assert mmcap.score({"0.png": "a cat"}, references, split="test")["rouge_l"] == 100
+    with pytest.raises(MmcapError, match="ids that are not in"):
+        mmcap.score({"train/0.png": "a cat"}, references, split="test")
+
+
+def test_coco_references_count_even_if_their_image_is_not_listed(tmp_path):
+    references = {1: ["a dog runs fast"], 2: ["a cat"]}
+    entries = [{"image_id": i, "caption": text} for i, own in references.items() for text in own]
+    file = write(tmp_path / "coco.json", {"images": [{"id": 1}], "annotations": entries})
+    results = {1: "a dog", 2: "a cat"}
+    expected = Cider().compute_score(references, {i: [text] for i, text in results.items()})[0]
+    assert mmcap.score(results, file)["cider"] == pytest.approx(100 * expected)
+
+
+def test_captions_that_look_like_a_table_can_be_named_as_lines(tmp_path):
+    lines = write(tmp_path / "lines.txt", ["photo, text", "a dog"])
+    assert mmcap.score(lines, lines, format="lines")["rouge_l"] == 100
+    with pytest.raises(MmcapError, match="Did you mean lines"):
+        mmcap.score(lines, lines, format="line")

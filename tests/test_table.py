@@ -5,7 +5,7 @@ from formats import write
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.ingest.prepare import read_corpus
+from mmcap.ingest.corpus import read_corpus
 from mmcap.ingest.records import ReadOptions
 
 EXPECTED = {"a.jpg": ['A bär, "big"', "Two dogs"], "b b.jpg": ["A café; open"]}

@@ -9,7 +9,9 @@ from mmcap.cli import options
 
 
 def command(
-    photos: Annotated[Path, Argument(help="A folder of photographs. Those below it count too.")],
+    photos: Annotated[
+        Path, Argument(help="A folder of photographs, or tar or Parquet files that hold them.")
+    ],
     out: Annotated[Path, Option(help="The folder to write. An unfinished one is resumed.")],
     backbone: Annotated[
         str, Option(help="dinov2, resnet-50, resnet-101, vgg16, a name on the hub, or a folder.")
@@ -18,8 +20,11 @@ def command(
         str | None, Option(help="Find objects too: detr, a name on the hub, or a folder.")
     ] = None,
     boxes: Annotated[Path | None, Option(help="Take the objects' boxes from COCO JSON.")] = None,
-    threshold: Annotated[float, Option(help="An object's score must exceed it.")] = 0.5,
-    max_objects: Annotated[int, Option(min=1, help="Keep this many of the best.")] = 7,
+    threshold: Annotated[float, Option(help="Keep objects that score above this.")] = 0.5,
+    max_objects: Annotated[int, Option(min=1, help="Keep at most this many objects.")] = 7,
+    encoding: Annotated[
+        str | None, Option(help="The encoding of --boxes, if it is not Unicode.")
+    ] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Turn photographs into features for `mmcap prepare`."""
@@ -31,11 +36,12 @@ def command(
         boxes=boxes,
         threshold=threshold,
         max_objects=max_objects,
+        encoding=encoding,
         overwrite=overwrite,
     )
     objects = f" and {done['objects']:,} objects" if detector or boxes else ""
     print(f"wrote {done['images']:,} images{objects} to {out}")
     if done["failed"]:
         raise MmcapError(
-            f"left out {some(done['failed'])}. Mend or remove them, and run the same command."
+            f"left out {some(done['failed'])}. Repair or remove them, and run the same command."
         )

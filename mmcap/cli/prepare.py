@@ -7,7 +7,10 @@ import mmcap
 from mmcap.cli import options
 from mmcap.cli.output import print_arrays
 
-_FORMATS = "flickr, multi30k, coco, karpathy, iapr, groundedtranslation, table or tfds."
+_FORMATS = (
+    "table (your own file or folder), flickr, multi30k, coco, karpathy, iapr, groundedtranslation "
+    "or tfds. table recognises imagefolder, parquet, sidecars and webdataset, which are names too."
+)
 
 
 def _counts(images: int, captions: int) -> str:
@@ -25,12 +28,14 @@ def command(
     features: Annotated[
         Path | None, Option(help="Image vectors: .npy, .npz, HDF5, .mat, .tsv or a folder.")
     ] = None,
-    feature_ids: Annotated[Path | None, Option(help="The image of each row, a line each.")] = None,
+    feature_ids: Annotated[
+        Path | None, Option(help="A text file that names the image of each row.")
+    ] = None,
     objects: Annotated[
         Path | None, Option(help="Object features or spatial maps, in the same kinds of file.")
     ] = None,
     boxes: Annotated[
-        Path | None, Option(help="The objects' boxes: COCO JSON, TFDS, or a .npy an image.")
+        Path | None, Option(help="The objects' boxes: COCO JSON, TFDS, or a folder of .npy.")
     ] = None,
     image_size: Annotated[
         tuple[int, int] | None,
@@ -40,10 +45,10 @@ def command(
         str | None, Option(help="What made the features. A run then refuses another's.")
     ] = None,
     skip_damaged: Annotated[
-        bool, Option("--skip-damaged", help="Pass over damaged rows of a feature TSV.")
+        bool, Option("--skip-damaged", help="Skip damaged rows of a feature TSV.")
     ] = False,
     split: Annotated[str | None, Option(help="Put every image in this one split.")] = None,
-    seed: Annotated[int, Option(min=0, help="Draws the splits that the source lacks.")] = 0,
+    seed: Annotated[int, Option(min=0, help="The seed for drawing splits.")] = 0,
     keep_restval: Annotated[
         bool, Option("--keep-restval", help="Keep Karpathy's restval out of train.")
     ] = False,
@@ -53,6 +58,9 @@ def command(
     all_clauses: Annotated[
         bool, Option("--all-clauses", help="Keep IAPR-TC12's whole description.")
     ] = False,
+    encoding: Annotated[
+        str | None, Option(help="The encoding of files that are not Unicode, such as cp1250.")
+    ] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Join captions to their features, check them, and store them as a data set."""
@@ -74,6 +82,7 @@ def command(
         keep_restval=keep_restval,
         tokens=tokens,
         all_clauses=all_clauses,
+        encoding=encoding,
         overwrite=overwrite,
     )
     sizes = [(entry["images"], sum(entry["captions"].values())) for entry in manifest["splits"]]

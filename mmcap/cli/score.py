@@ -9,15 +9,28 @@ from mmcap.cli.output import print_scores
 
 
 def command(
-    results: Annotated[Path, Argument(help="COCO results JSON, or text with a line an image.")],
+    results: Annotated[
+        Path, Argument(help="Captions: JSON, JSON Lines, CSV, or text with one on each line.")
+    ],
     references: Annotated[
         list[Path],
-        Option(help="A data set, COCO JSON, a table, or line-aligned text (repeatable)."),
+        Option(help="A data set, anything that prepare reads, or line-aligned text (repeatable)."),
     ],
     lang: Annotated[str | None, Option(help="The captions' language.")] = None,
     split: Annotated[
-        str | None, Option(help="The data set's split, if the results leave it open.")
+        str | None, Option(help="The references' split, if the results leave it open.")
     ] = None,
+    format: Annotated[
+        str | None,
+        Option(help="The references' format, as for prepare, or lines. Default: detected."),
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(help="The encoding of files that are not Unicode, such as cp1250.")
+    ] = None,
+    task: Annotated[int | None, Option(min=1, max=2, help="Multi30K's task.")] = None,
+    all_clauses: Annotated[
+        bool, Option("--all-clauses", help="Keep IAPR-TC12's whole description.")
+    ] = False,
     metrics: options.Metrics = None,
     lowercase: options.Lowercase = False,
     idf: options.Idf = None,
@@ -32,6 +45,10 @@ def command(
         references,
         lang=lang,
         split=split,
+        format=format,
+        encoding=encoding,
+        task=task,
+        all_clauses=all_clauses,
         metrics=metrics,
         lowercase=lowercase,
         idf=idf,

@@ -1,6 +1,5 @@
 """From a user's caption and feature files to a prepared data set."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,21 +7,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from mmcap.base import limits
-from mmcap.base.console import note, progress_bar
-from mmcap.base.errors import MmcapError, some, unknown
+from mmcap.base.arguments import checked
+from mmcap.base.console import progress_bar
+from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import PathLike, Snapshot, snapshot, staged
 from mmcap.data import store
 from mmcap.data.names import language_code, split_name
 from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe
 from mmcap.ingest import store_writer
+from mmcap.ingest.corpus import read_corpus
 from mmcap.ingest.features.boxes import open_boxes
 from mmcap.ingest.features.locate import locate
 from mmcap.ingest.features.rows import object_rows, vector_rows
 from mmcap.ingest.features.source import Context
-from mmcap.ingest.readers import READERS
-from mmcap.ingest.records import Corpus, ReadOptions, Record
+from mmcap.ingest.records import ReadOptions
 from mmcap.ingest.splits import assign_splits, check_splits
 
 _SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
@@ -38,30 +37,6 @@ def _check_out(out: Path, overwrite: bool) -> Snapshot:
     if foreign := sorted({path.name for path in out.iterdir()} - own):
         raise MmcapError(f"overwriting {out} would also delete {some(foreign)}. Move that away.")
     return before
-
-
-def _tidy(record: Record, path: Path) -> Record:
-    """Each caption on one line, and none that is empty."""
-    captions: dict[str, list[str]] = {}
-    for lang, texts in record.captions.items():
-        for text in filter(None, map(str.strip, texts)):
-            limits.check_caption(text, f"{record.id} in {path}")
-            captions.setdefault(lang, []).append(re.sub(r"[\r\n]+", " ", text))
-    return replace(record, captions=captions)
-
-
-def read_corpus(format: str, path: Path, options: ReadOptions) -> Corpus:
-    if format.lower() not in READERS:
-        raise unknown("format", format, READERS)
-    if not path.exists():
-        raise MmcapError(f"{path} does not exist. Name the file or folder with the captions.")
-    corpus = READERS[format.lower()](path, options)
-    if not corpus.records:
-        raise MmcapError(f"found no images in {path}. Is it in the {format} format?")
-    texts = (text for r in corpus.records for own in r.captions.values() for text in own)
-    if empty := sum(not text.strip() for text in texts):
-        note(f"left out {empty:,} empty captions")
-    return replace(corpus, records=[_tidy(record, path) for record in corpus.records])
 
 
 def _recipe(paths: Sequence[Path], extractor: str | None) -> Recipe | None:
@@ -82,6 +57,7 @@ def _with_progress(streams: Sequence[Iterator[Item]], images: int) -> Iterator[I
             yield block
 
 
+@checked
 def prepare(
     format: str,
     path: PathLike,
@@ -101,19 +77,48 @@ def prepare(
     keep_restval: bool = False,
     tokens: bool = False,
     all_clauses: bool = False,
+    encoding: str | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Join the captions at `path` to their features by image id, and store them in `out`.
+    """Join captions to their features by image id, and store them as a data set.
 
-    The arguments are the options of `mmcap prepare`. `out` appears only if everything passes its
-    checks. Returns the data set's manifest.
+    Args:
+        format: "table" for your own file or folder, or the name of a layout, such as "coco",
+            "karpathy", "flickr" or "multi30k". docs/data.md lists them all.
+        path: The file or folder with the captions.
+        out: The folder to write. It appears only if everything passes its checks.
+        lang: The language of captions that name none. The default is "en".
+        task: Multi30K's task: 1 for translations, or 2 for independent descriptions.
+        features: A file or folder with a vector for each image.
+        feature_ids: A text file that names the image of each row of `features`.
+        objects: A file or folder with object features or spatial maps.
+        boxes: The objects' boxes: COCO JSON, a TFDS folder, or a folder of `.npy` files.
+        image_size: The width and height of every image, for boxes in pixels.
+        extractor: The name of what made the features. A run then refuses those of another.
+        skip_damaged: Whether to skip damaged rows of a feature TSV.
+        split: One split for every image.
+        seed: The seed for drawing the splits that the source lacks.
+        keep_restval: Whether Karpathy's restval stays a split, instead of joining train.
+        tokens: Whether to train on Karpathy's tokens. References stay raw.
+        all_clauses: Whether to keep the whole of each IAPR-TC12 description.
+        encoding: The encoding of the text files that are not Unicode, such as "cp1250".
+        overwrite: Whether to replace a data set at `out`.
+
+    Returns:
+        The data set's manifest, with its `splits`, `arrays` and `fingerprint`.
+
+    >>> _ = Path("dogs.csv").write_text("image,caption\\na.jpg,A dog.\\na.jpg,A puppy.\\n")
+    >>> prepare("table", "dogs.csv", "dogs", split="test")["splits"]
+    [{'name': 'test', 'images': 1, 'captions': {'en': 2}}]
     """
     if boxes and not objects:
         raise MmcapError("--boxes needs --objects: the objects' features, or spatial maps.")
     if seed < 0 or (image_size and min(image_size) < 1):
         raise MmcapError("--seed must not be negative, and --image-size must be positive.")
     before = _check_out(Path(out), overwrite)
-    options = ReadOptions(language_code(lang) if lang else None, task, tokens, all_clauses)
+    options = ReadOptions(
+        language_code(lang) if lang else None, task, tokens, all_clauses, encoding
+    )
     corpus = read_corpus(format, Path(path), options)
     records, features = corpus.records, features or corpus.features
     recipe = _recipe([Path(given) for given in (features, objects) if given], extractor)
@@ -127,21 +132,26 @@ def prepare(
     check_splits([record.id for record in records], splits)
     order = sorted(range(len(records)), key=lambda n: (_SPLIT_ORDER.get(splits[n], 3), splits[n]))
     with staged(Path(out), replacing=before) as folder, ExitStack() as stack:
-        context = Context(stack, folder.parent, len(records), skip_damaged)
+        context = Context(stack, folder.parent, len(records), skip_damaged, encoding)
         ids = Path(feature_ids) if feature_ids else None
         vectors = locate(Path(features), ids, corpus, context, objects=False) if features else None
         found = locate(Path(objects), ids, corpus, context, objects=True) if objects else None
-        regions = open_boxes(Path(boxes), records, image_size) if boxes else None
-        streams = [vector_rows(vectors, records, order)] if vectors else []
-        streams += [object_rows(found, regions, records, order)] if found else []
+        regions = open_boxes(Path(boxes), records, image_size, encoding) if boxes else None
+        streams = []
+        if vectors:
+            streams.append(vector_rows(vectors, records, order))
+        if found:
+            streams.append(object_rows(found, regions, records, order))
+        if regions:
+            ground_truth = regions.ground_truth
+        else:
+            ground_truth = bool(found and recipe and recipe.boxes == "ground truth")
         origin = store.Origin(
             recipe.name if recipe else extractor,
             by_position=any(located.by_position for located in (vectors, found) if located),
-            ground_truth_boxes=regions.ground_truth
-            if regions
-            else bool(found and recipe and recipe.boxes == "ground truth"),
+            ground_truth_boxes=ground_truth,
             recipe=recipe,
         )
         stored = [replace(records[n], split=splits[n]) for n in order]
         store_writer.write(folder, stored, _with_progress(streams, len(records)), origin)
-    return store.Dataset(out).manifest
+        return store.Dataset(folder).manifest

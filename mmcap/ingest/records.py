@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""What every reader takes and returns."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmcap.data.names import ImageId
 
-IMAGE_EXTENSION = r"\.(?i:jpe?g|png|gif|bmp|webp|tiff?|heic|avif|jfif)"
+IMAGE_EXTENSION = r"\.(?i:jpe?g|png|gif|bmp|webp|tiff?|hei[cf]|hif|avif|jfif)"
 
 
 @dataclass(frozen=True)
@@ -16,26 +16,34 @@ class Record:
     id: ImageId
     split: str | None
     captions: dict[str, list[str]]
-    # Feature files may know the image by these instead of its id.
+    # Feature files and results may name the image by these instead of its id.
     file_name: str | None = None
-    number: int | None = None
+    number: int | None = None  # Karpathy's imgid
     size: tuple[int, int] | None = None  # width and height in pixels
+    other_id: ImageId | None = None  # a table's image_id, where another column gives the id
+    excluded: bool = False  # the data set itself rules out every caption of this image
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The records of one source."""
+
     records: list[Record]
     # Why the rows of one matrix without ids cannot be taken to follow the records, if they cannot.
     disorder: str | None = "these captions have no single order of images"
-    features: Path | None = None  # the image vectors that the format brings along
+    features: Path | None = None  # the image vectors that come with the format
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """The options of `prepare` and `score` that affect reading."""
+
     lang: str | None = None
     task: int | None = None
     tokens: bool = False
     all_clauses: bool = False
+    encoding: str | None = None
+    as_references: bool = False  # COCO captions then count even if their image is not listed
 
     @property
     def language(self) -> str:
@@ -43,11 +51,13 @@ class ReadOptions:
         return self.lang or "en"
 
 
-def join_languages(versions: Iterable[Iterable[Record]]) -> list[Record]:
-    """One record for each id and split, with the captions of all its versions."""
-    joined: dict[tuple[ImageId, str | None], Record] = {}
-    for record in (record for records in versions for record in records):
-        if (first := joined.setdefault((record.id, record.split), record)) is not record:
-            for lang, texts in record.captions.items():
-                first.captions.setdefault(lang, []).extend(texts)
-    return list(joined.values())
+def merge_records(sources: Iterable[Iterable[Record]]) -> list[Record]:
+    """One record for each id and split, with its captions from all the sources."""
+    merged: dict[tuple[str, str | None], Record] = {}
+    for records in sources:
+        for record in records:
+            first = merged.setdefault((str(record.id), record.split), record)
+            if first is not record:
+                for lang, texts in record.captions.items():
+                    first.captions.setdefault(lang, []).extend(texts)
+    return list(merged.values())

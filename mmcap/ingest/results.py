@@ -1,50 +1,134 @@
-"""Files of captions by image: COCO results JSON, COCO captions JSON, and line-aligned text."""
+"""Reading and writing a system's captions: JSON, JSON Lines, CSV, TSV or one on each line."""
 
-from collections.abc import Sequence
+import csv
+import json
+import re
+from collections.abc import Iterable, Sequence
+from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmcap.base import limits
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import read_json, suffix_of, write_json, write_text
+from mmcap.base.files import (
+    Snapshot,
+    read_lines,
+    read_raw_lines,
+    read_text,
+    suffix_of,
+    write_json,
+    write_text,
+)
+from mmcap.base.tables import as_csv
 from mmcap.data.names import ImageId
+from mmcap.ingest.readers import delimited, json_table
+from mmcap.ingest.readers.rows import Row
 
 Entry = tuple[ImageId, str]
 
+_DELIMITED = (".csv", ".tsv")
+# `as_csv` puts an apostrophe before a cell that a spreadsheet would take for a formula.
+_ESCAPED = re.compile(r"'+(\s*[-+=@]|[\t\r])")
+
+
+class Results(NamedTuple):
+    ids: list[ImageId] | None  # None for plain text, whose lines follow the references' order
+    captions: list[str]
+    lang: str | None = None  # if the file gives one language for all its captions
+
 
 def is_json(path: Path) -> bool:
-    return suffix_of(path) == ".json"
+    return suffix_of(path) in json_table.SUFFIXES
 
 
-def write_results(path: Path, results: Sequence[dict[str, Any]]) -> None:
-    """COCO results JSON or, to a `.txt` file, a caption a line."""
-    if path.suffix.lower() == ".txt":
-        write_text(path, "".join(result["caption"] + "\n" for result in results))
+def check_results_path(path: Path, has_extras: bool = False) -> None:
+    """Refuse a name whose format cannot hold the results. Call it before decoding.
+
+    `has_extras` says that there are n-best lists or attention weights beside the captions.
+    """
+    suffix = path.suffix.lower()
+    if suffix in (".gz", ".parquet", ".xlsx", ".xls", ".npy", ".npz", ".yaml", ".yml", ".xml"):
+        raise MmcapError(
+            f"cannot write captions as {suffix}. Use .json, .jsonl, .csv, .tsv or .txt."
+        )
+    if has_extras and suffix in (".txt", *_DELIMITED):
+        raise MmcapError(
+            f"a {suffix} file holds captions only. Use .json or .jsonl for --n-best and "
+            "--attention."
+        )
+
+
+def _escape(value: Any) -> Any:
+    """Add an apostrophe to text that looks escaped already, so that reading restores it."""
+    return f"'{value}" if isinstance(value, str) and _ESCAPED.match(value) else value
+
+
+def _unescape(value: Any) -> Any:
+    return value[1:] if isinstance(value, str) and _ESCAPED.match(value) else value
+
+
+def _as_delimited(results: Sequence[dict[str, Any]], suffix: str) -> str:
+    text = as_csv([{key: _escape(value) for key, value in row.items()} for row in results])
+    if suffix == ".csv":
+        return text
+    with_tabs = StringIO()
+    csv.writer(with_tabs, delimiter="\t", lineterminator="\n").writerows(csv.reader(StringIO(text)))
+    return with_tabs.getvalue()
+
+
+def write_results(
+    path: Path, results: Sequence[dict[str, Any]], replacing: Snapshot | None = None
+) -> None:
+    """Write the format that the suffix names. Any other suffix gets COCO results JSON."""
+    has_extras = any(isinstance(value, list | dict) for row in results for value in row.values())
+    check_results_path(path, has_extras)
+    suffix = path.suffix.lower()
+    if suffix == ".txt":
+        write_text(path, "".join(result["caption"] + "\n" for result in results), replacing)
+    elif suffix in _DELIMITED:
+        write_text(path, _as_delimited(results, suffix), replacing)
+    elif suffix in (".jsonl", ".ndjson"):
+        lines = (json.dumps(result, ensure_ascii=False) + "\n" for result in results)
+        write_text(path, "".join(lines), replacing)
     else:
-        write_json(path, results)
+        write_json(path, results, replacing)
 
 
-def read_entries(path: Path) -> list[Entry]:
-    """The (image_id, caption) pairs of a results list, or of a COCO captions file."""
-    content = read_json(path)
-    entries = content.get("annotations") if isinstance(content, dict) else content
-    if not isinstance(entries, list) or not entries:
+def _from_rows(path: Path, rows: Iterable[Row]) -> Results:
+    """One entry for each caption. `image_id` is COCO's key, so it wins over a file name."""
+    ids, captions, languages = [], [], set()
+    for row in rows:
+        if not row.captions:
+            raise MmcapError(f"{row.where}: {row.image} has no caption. An empty one would count.")
+        languages.add(row.language)
+        for caption in row.captions:
+            limits.check_caption(caption, row.where)
+            ids.append(row.image if row.other_id is None else row.other_id)
+            captions.append(caption)
+    if not captions:
         raise MmcapError(
             f'{path} has no captions. It needs a list of {{"image_id": ..., "caption": ...}}.'
         )
-    for number, entry in enumerate(entries, 1):
-        fields = entry if isinstance(entry, dict) else {}
-        if type(image := fields.get("image_id")) is float and image.is_integer():
-            fields["image_id"] = int(image)  # as pandas writes a column of numbers
-        if type(fields.get("image_id")) not in (str, int) or type(fields.get("caption")) is not str:
-            raise MmcapError(
-                f"{path}, entry {number}: expected an image_id (a string or integer) and a "
-                f"caption (a string), but found {entry!r:.80}."
-            )
-        limits.check_caption(entry["caption"], f"{path}, entry {number}")
-    # The order of a captions file is that of its images, which line-aligned results follow.
-    images = content.get("images") if isinstance(content, dict) else None
-    listed = [image for image in images if isinstance(image, dict)] if type(images) is list else []
-    place = {str(image.get("id")): row for row, image in enumerate(listed)}
-    pairs = [(entry["image_id"], entry["caption"]) for entry in entries]
-    return sorted(pairs, key=lambda pair: place.get(str(pair[0]), len(place)))
+    return Results(ids, captions, (languages.pop() or None) if len(languages) == 1 else None)
+
+
+def read_results(path: Path, encoding: str | None = None) -> Results:
+    """Read what `write_results` or `mmcap caption --json` wrote, or any table of captions."""
+    if is_json(path):
+        text = read_text(path, encoding)
+        return _from_rows(path, json_table.rows(path, text, as_results=True))
+    if suffix_of(path) not in _DELIMITED:
+        return Results(None, read_lines(path, encoding))
+    lines = read_raw_lines(path, encoding)
+    if not delimited.has_captions(lines):
+        return Results(None, [line.strip() for line in lines])
+    ids, captions, lang = _from_rows(path, delimited.rows(path, lines))
+    return Results(list(map(_unescape, ids or ())), list(map(_unescape, captions)), lang)
+
+
+def read_entries(path: Path, encoding: str | None = None) -> list[Entry]:
+    """The (image id, caption) pairs of a file that has ids. An image may recur."""
+    ids, captions, _ = read_results(path, encoding)
+    if ids is None:
+        raise MmcapError(f"{path} has no image ids. Start it with `image_id,caption`.")
+    return list(zip(ids, captions, strict=True))

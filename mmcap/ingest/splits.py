@@ -14,6 +14,7 @@ from mmcap.ingest.records import Record
 
 UNCAPTIONED = "uncaptioned"
 _MOST_HELD_OUT = 5000
+_FEWEST_TO_DRAW_FROM = 3
 
 
 def listed_splits(
@@ -38,7 +39,8 @@ def listed_splits(
 
 def _hold_out(images: Sequence[ImageId], names: Sequence[str], seed: int) -> dict[ImageId, str]:
     """Draw a tenth of the images for each name. The order of the images does not matter."""
-    if len(images) <= len(names):
+    if len(images) < _FEWEST_TO_DRAW_FROM:
+        note(f"the source has no {' or '.join(names)} split, and too few images to draw from")
         return {}
     size = min(max(1, len(images) // 10), _MOST_HELD_OUT)
     ordered = sorted(images, key=str)

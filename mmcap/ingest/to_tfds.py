@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, is_vacant, staged
+from mmcap.base.files import NOTHING, PathLike, is_vacant, staged
 from mmcap.data.store import Dataset, Split
 from mmcap.ingest.tfds import library
 
@@ -64,10 +65,22 @@ def _example(tfds: Any, split: Split, image: int, numbered: bool) -> dict[str, A
     return example
 
 
+@checked
 def to_tfds(data: PathLike, out: PathLike) -> dict[str, int]:
     """Write a prepared data set for `tfds.builder_from_directory(out)`, in its own order.
 
-    Returns the number of examples in each split.
+    Args:
+        data: A data set made by `prepare`.
+        out: The folder to write. It must be missing or empty.
+
+    Returns:
+        The number of examples in each split.
+
+    >>> import mmcap
+    >>> _ = Path("cats.csv").write_text("image,caption\\na.jpg,A cat.\\nb.jpg,A kitten.\\n")
+    >>> _ = mmcap.prepare("table", "cats.csv", "cats", split="test")
+    >>> to_tfds("cats", "cats_tfds")
+    {'test': 2}
     """
     dataset, out = Dataset(data), Path(out)
     if not is_vacant(out):
@@ -76,8 +89,7 @@ def to_tfds(data: PathLike, out: PathLike) -> dict[str, int]:
     if len(splits) < len(dataset.split_names) or "all" in splits:
         raise MmcapError(f"TFDS cannot tell the splits of {data} apart. Give them plainer names.")
     numbered = all(isinstance(image, int) for split in splits.values() for image in split.ids)
-    tfds = library()
-    with staged(out) as folder:
+    with library() as tfds, staged(out, replacing=NOTHING) as folder:
         folder.mkdir()
         identity = tfds.core.DatasetIdentity(
             name="mmcap", version=tfds.core.Version("1.0.0"), data_dir=str(folder), module_name=""

@@ -6,22 +6,31 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from mmcap.base.arguments import checked
 from mmcap.base.console import note, progress_bar, warn
-from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, is_vacant, listing, locked
+from mmcap.base.errors import MmcapError, some
+from mmcap.base.files import PathLike, Snapshot, is_vacant, listing, locked, snapshot
 from mmcap.base.schema import validate
 from mmcap.data import recipe as recipes
 from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe
 from mmcap.ingest.features.boxes import Boxes, open_boxes
 from mmcap.ingest.records import Record
+from mmcap.vision.collection import PhotoCollection
 from mmcap.vision.extractor import Extractor
 from mmcap.vision.parts import FOLDER, OUTPUTS, Parts
-from mmcap.vision.photos import as_record, photos_in, upright_size
+from mmcap.vision.photos import record_named, upright_size
 
 _PART = 256  # photographs; a kill loses at most this many
+
+
+class _Listed(NamedTuple):
+    name: str
+    stamp: str
+    file: Path  # the photograph itself, or the tar or Parquet file that holds it
+    record: Record
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
@@ -36,7 +45,7 @@ def _check_out(out: Path, overwrite: bool) -> None:
 
 
 def _begin(out: Path, recipe: Recipe, overwrite: bool) -> Parts:
-    """The parts so far. Finished outputs stay until their replacements are ready."""
+    """Open the parts done so far. Finished outputs stay until their replacements are ready."""
     if (earlier := Recipe.beside(out / FOLDER)) not in (None, recipe):
         if not overwrite:
             raise MmcapError(
@@ -53,51 +62,70 @@ def _fail(failed: dict[str, str], name: str, error: object) -> None:
     failed[name] = str(error)
 
 
-def _usable(folder: Path, sized: bool, failed: dict[str, str]) -> list[Record]:
-    """A record for each photograph whose name fits on a line, with its size if asked."""
-    records = []
-    for path in photos_in(folder):
-        name = path.relative_to(folder).as_posix()
+def _stamp(name: str, file: Path, boxes: Path | None) -> str:
+    """A key for a photograph's features, which changes when its file or its boxes do."""
+    statuses = [path.stat() for path in (file, boxes) if path]
+    return "|".join([name, *(f"{status.st_size}:{status.st_mtime_ns}" for status in statuses)])
+
+
+def _list_photos(
+    collection: PhotoCollection, boxes: Path | None, failed: dict[str, str]
+) -> list[_Listed]:
+    """The photographs whose names fit on a line. Boxes in pixels need their sizes too."""
+    listed = []
+    for name, file, photo in collection.read():
         try:
             if re.search("[\r\n\ud800-\udfff]", name):
                 raise MmcapError(
-                    f"the name {str(path)!r} is not one line of text. Rename the file."
+                    f"the name {str(photo)!r} is not one line of text. Rename the file."
                 )
-            records.append(
-                replace(as_record(path, folder), size=upright_size(path) if sized else None)
-            )
+            if not file.is_file():
+                raise MmcapError(f"{file} does not exist, or is no ordinary file.")
+            record = replace(record_named(name), size=upright_size(photo) if boxes else None)
+            listed.append(_Listed(name, _stamp(name, file, boxes), file, record))
         except MmcapError as error:
             _fail(failed, name, error)
-    return records
+    return listed
 
 
-def _stamp(path: Path, name: str, boxes: Path | None) -> str:
-    files = [file.stat() for file in (path, boxes) if file]
-    return "|".join([name, *(f"{file.st_size}:{file.st_mtime_ns}" for file in files)])
+def _output_snapshots(out: Path) -> dict[Path, Snapshot]:
+    return {out / name: snapshot(out / name) for name in (recipes.FILE, *OUTPUTS)}
 
 
-def _fill(
+def _check_unchanged(out: Path, before: dict[Path, Snapshot], advice: str) -> None:
+    now = _output_snapshots(out)
+    if changed := [path for path in now if now[path] and now[path] != before[path]]:
+        raise MmcapError(
+            f"{some(changed)} changed while this command ran, and was left as it is. {advice}"
+        )
+
+
+def _extract_missing(
     parts: Parts,
     extractor: Extractor,
-    photos: Sequence[tuple[str, str, Path]],
+    collection: PhotoCollection,
+    photos: Sequence[_Listed],
     boxes: Boxes | None,
     failed: dict[str, str],
 ) -> None:
-    """Extract the photographs, given as (name, stamp, path), that no part holds."""
-    lacking = [row for row, (_, stamp, _) in enumerate(photos) if stamp not in parts]
+    """Extract the photographs that no part holds yet."""
+    lacking = [row for row, photo in enumerate(photos) if photo.stamp not in parts]
     if done := len(photos) - len(lacking):
         note(f"resuming after {done:,} of {len(photos):,} photographs")
-    paths, start = (photos[row][2] for row in lacking), time.perf_counter()
-    found = extractor(paths, (lambda n: boxes.of_record(lacking[n])) if boxes else None)
+    wanted = {(photos[row].name, photos[row].file) for row in lacking}
+    read = collection.read({file for _, file in wanted})
+    contents = (photo for name, file, photo in read if (name, file) in wanted)
+    start = time.perf_counter()
+    found = extractor(contents, (lambda n: boxes.of_record(lacking[n])) if boxes else None)
     items: dict[str, Item] = {}
     with progress_bar() as bar:
         task = bar.add_task("extracting", total=len(photos), completed=done, rate="")
         try:
             for count, (row, item) in enumerate(zip(lacking, found, strict=True), 1):
                 if isinstance(item, MmcapError):
-                    _fail(failed, photos[row][0], item)
+                    _fail(failed, photos[row].name, item)
                 else:
-                    items[photos[row][1]] = item
+                    items[photos[row].stamp] = item
                 if len(items) == _PART:
                     parts.add(items)
                     items = {}
@@ -107,6 +135,7 @@ def _fill(
                 parts.add(items)
 
 
+@checked
 def extract(
     photos: PathLike,
     out: PathLike,
@@ -116,13 +145,32 @@ def extract(
     boxes: PathLike | None = None,
     threshold: float = 0.5,
     max_objects: int = 7,
+    encoding: str | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write a vector for each photograph in a folder, and with a detector or boxes, its objects.
+    """Write a vector for each photograph, and with a detector or boxes, its objects.
 
-    `backbone` and `detector` are names on the Hugging Face hub, or folders. `boxes` is COCO JSON.
-    An unfinished `out` is resumed. Returns the counts of `images` and `objects`, the `extractor`,
-    and under `failed` the cause for each photograph that was left out.
+    Args:
+        photos: A folder of photographs, or a tar or Parquet file, or a folder of those.
+        out: The folder to write. An unfinished one is resumed.
+        backbone: The network that makes the features: a short name such as "resnet-50", a name on
+            the Hugging Face hub, or a folder.
+        detector: A network that finds objects, named in the same way.
+        boxes: COCO JSON with the objects' boxes, in place of a detector.
+        threshold: The score that an object must exceed.
+        max_objects: The most objects to keep for one photograph.
+        encoding: The encoding of `boxes`, if it is not Unicode.
+        overwrite: Whether to replace a finished folder, or one begun with other settings.
+
+    Returns:
+        The numbers of `images` and `objects`, the `extractor`'s settings, and under `failed` the
+        cause for each photograph that was left out.
+
+    >>> from PIL import Image
+    >>> Path("photos").mkdir()
+    >>> Image.new("RGB", (64, 48), "green").save("photos/lawn.jpg")
+    >>> extract("photos", "features")["images"]  # doctest: +SKIP
+    1
     """
     if detector and boxes:
         raise MmcapError("--detector and --boxes both give the objects. Pass one.")
@@ -131,26 +179,34 @@ def extract(
     recipe = validate(
         Recipe, given | {"threshold": threshold, "max_objects": max_objects}, "extract"
     )
+    before = _output_snapshots(out)
     _check_out(out, overwrite)
     failed: dict[str, str] = {}
-    records = _usable(folder, file is not None, failed)
-    regions = open_boxes(file, records, None) if file and records else None
+    if file and not file.exists():
+        raise MmcapError(f"{file} does not exist. Name the file with the boxes.")
+    collection = PhotoCollection(folder)
+    listed = _list_photos(collection, file, failed)
+    records = [photo.record for photo in listed]
+    regions = open_boxes(file, records, None, encoding) if file and records else None
     if regions is not None:
         recipe = replace(recipe, boxes="ground truth" if regions.ground_truth else "given")
-    extractor, names = Extractor(recipe), [str(record.id) for record in records]
-    listed = [(name, _stamp(folder / name, name, file), folder / name) for name in names]
+    extractor = Extractor(recipe)
     out.mkdir(parents=True, exist_ok=True)
     with locked(out, f"another process is extracting into {out}. Wait for it."):
+        _check_unchanged(out, before, "Choose another --out.")
         parts = _begin(out, extractor.recipe, overwrite)
-        _fill(parts, extractor, listed, regions, failed)
-        if not (whole := {name: stamp for name, stamp, _ in listed if stamp in parts}):
+        _extract_missing(parts, extractor, collection, listed, regions, failed)
+        if not (whole := {photo.name: photo.stamp for photo in listed if photo.stamp in parts}):
             raise MmcapError(f"no photograph in {folder} could be read.")
-        # Without its record and its list, `prepare` cannot take a half-replaced folder for whole.
+        _check_unchanged(
+            out, before, f"Move it away and run the command again: the work is in {out / FOLDER}."
+        )
+        # The old outputs go first, so that `prepare` never sees a mixture of old and new.
         for name in (recipes.FILE, *OUTPUTS):
             (out / name).unlink(missing_ok=True)
         extractor.recipe.save(out)
         objects = parts.join(list(whole), list(whole.values()))
-        if not failed:  # otherwise the same command adds the photographs once they are mended
+        if not failed:  # otherwise the same command adds the photographs once they are repaired
             parts.remove()
     summary = {"images": len(whole), "objects": objects, "failed": failed}
     return summary | {"extractor": asdict(extractor.recipe)}

@@ -1,4 +1,4 @@
-"""The parts of a feature folder in the making, and joining them into its arrays."""
+"""The partial results of an extraction, and joining them into the final arrays."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.format import open_memmap
 
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import staged, write_text
+from mmcap.base.files import NOTHING, staged, write_text
 from mmcap.data.containers import reading
 from mmcap.data.objects import OBJECT_COLUMNS, Item
 
@@ -84,12 +84,12 @@ class Parts:
                 for name, rows in item.items():
                     columns[name][filled[name] : filled[name] + len(rows)] = rows
                     filled[name] += len(rows)
-            with staged(out / "features.npy") as new, new.open("wb") as file:
+            with staged(out / "features.npy", replacing=NOTHING) as new, new.open("wb") as file:
                 np.save(file, columns.pop("image"))
             if columns:
-                with staged(out / "objects.npz") as new, new.open("wb") as file:
+                with staged(out / "objects.npz", replacing=NOTHING) as new, new.open("wb") as file:
                     np.savez(file, allow_pickle=False, image_id=np.repeat(names, counts), **columns)
-        write_text(out / "images.txt", "".join(f"{name}\n" for name in names))
+        write_text(out / "images.txt", "".join(f"{name}\n" for name in names), NOTHING)
         return sum(counts)
 
     def remove(self) -> None:

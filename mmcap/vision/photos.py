@@ -1,56 +1,97 @@
-"""Finding photographs, and decoding them as their owners see them."""
+"""Finding photographs, and decoding them as an image viewer shows them."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass, field
+from io import BytesIO
+from pathlib import Path, PurePosixPath
+from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from mmcap.base import limits
+from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import listing
+from mmcap.ingest.readers.finding import files_below
 from mmcap.ingest.records import IMAGE_EXTENSION, Record
 
-Photo = Path | Image.Image
+_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # others can start programs
+FORMATS = ", ".join([*_PILLOW_FORMATS, "HEIC"])
+_NEARLY_BLACK = 64  # of 255; values of 14 bits or fewer in a 16-bit file go no higher
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # others can start programs
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit
+
+@dataclass(frozen=True)
+class Embedded:
+    """A photograph from inside a tar or Parquet file."""
+
+    where: str
+    content: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.where
 
 
-def _within(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    for path in listing(folder):
-        if path.is_dir():
-            if path.resolve() not in above:  # a link can lead back up
-                yield from _within(path, above | {path.resolve()})
-        elif re.fullmatch(IMAGE_EXTENSION, path.suffix):
-            yield path
+Photo = Path | Embedded | Image.Image
+
+
+def is_photo(path: Path) -> bool:
+    return bool(re.fullmatch(IMAGE_EXTENSION, path.suffix))
 
 
 def photos_in(folder: Path) -> list[Path]:
-    """The photographs in a folder and those below it, by name, less the hidden ones."""
+    """The photographs in a folder and its subfolders, in order of name, without hidden ones."""
     if not folder.is_dir():
         raise MmcapError(f"{folder} is not a folder. Name the one with the photographs.")
-    if not (found := list(_within(folder, frozenset({folder.resolve()})))):
-        raise MmcapError(f"{folder} holds no photographs ({', '.join(_FORMATS)}).")
+    if not (found := list(filter(is_photo, files_below(folder)))):
+        raise MmcapError(f"{folder} holds no photographs ({FORMATS}).")
     return found
 
 
+def record_named(name: str) -> Record:
+    """A photograph is known by its name, or as in COCO by the number that ends the name."""
+    number = re.search(r"\d+$", PurePosixPath(name).stem)
+    return Record(name, None, {}, number[0] if number else None)
+
+
 def as_record(path: Path, folder: Path) -> Record:
-    """It is known by its path in the folder, or by the number that ends its name, as in COCO."""
-    number = re.search(r"\d+$", path.stem)
-    return Record(path.relative_to(folder).as_posix(), None, {}, number[0] if number else None)
+    return record_named(path.relative_to(folder).as_posix())
+
+
+def _read_header(file: IO[bytes]) -> ImageFile.ImageFile | None:
+    """Open the file with the decoder that recognises it, without decoding its pixels.
+
+    `Image.open` would warn of photographs within our own limit, and would need HEIC to be
+    registered. Both could only be changed for the whole process.
+    """
+    prefix = file.read(32)
+    file.seek(0)
+    Image.init()
+    for name in _PILLOW_FORMATS:
+        if name in Image.OPEN:
+            decoder, accepts = Image.OPEN[name]
+            if accepts is not None and accepts(prefix) is True:
+                try:
+                    return decoder(file, "")
+                except SyntaxError:
+                    if name != "AVIF":  # which shares some signatures with HEIC
+                        raise
+                    file.seek(0)
+    import pillow_heif
+
+    return pillow_heif.HeifImageFile(file) if pillow_heif.is_supported(prefix) else None
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    too_large = f"{path} has more than the limit of {limits.PHOTO:,} pixels. Scale it down."
-    if not path.is_file():
-        raise MmcapError(f"{path} does not exist, or is no ordinary file.")
+def _opened(photo: Path | Embedded) -> Iterator[ImageFile.ImageFile]:
+    too_large = f"{photo} has more than the limit of {limits.PHOTO:,} pixels. Scale it down."
+    if isinstance(photo, Path) and not photo.is_file():
+        raise MmcapError(f"{photo} does not exist, or is no ordinary file.")
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with photo.open("rb") if isinstance(photo, Path) else BytesIO(photo.content) as file:
+            if (image := _read_header(file)) is None:
+                raise MmcapError(f"{photo} is damaged, or is none of {FORMATS}.")
             if image.width * image.height > limits.PHOTO:
                 raise MmcapError(too_large)
             yield image
@@ -58,34 +99,50 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError as error:
         raise MmcapError(too_large) from error
-    except Image.UnidentifiedImageError as error:
-        raise MmcapError(f"{path} is damaged, or is none of {', '.join(_FORMATS)}.") from error
+    except PermissionError as error:
+        raise MmcapError(f"cannot read {photo}: {error.strerror}.") from error
     except Exception as error:  # Pillow's decoders raise all kinds
-        raise MmcapError(f"{path} is damaged ({error}).") from error
+        raise MmcapError(f"{photo} is damaged ({error}).") from error
 
 
-def _rgb(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit RGB, on white where it is transparent."""
+def _has_16_bits(image: Image.Image) -> bool:
+    """Pillow reports 16-bit colour as plain RGB. Only its decoder's arguments show the depth."""
+    if image.mode.startswith("I;16"):
+        return True
+    tiles = getattr(image, "tile", ())
+    return image.format in ("PNG", "TIFF") and any(";16" in str(tile[3]) for tile in tiles)
+
+
+def _rgb(image: Image.Image, origin: object) -> Image.Image:
+    """The image upright, in 8-bit RGB, and on white where it is transparent."""
+    has_16_bits = _has_16_bits(image)
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep greys to white
         values = np.asarray(image, np.float32)
         full = 65535 if image.mode.startswith("I;16") else values.max() or 1
         image = Image.fromarray((values * (255 / full)).clip(0, 255).round().astype(np.uint8))
+    if has_16_bits and np.asarray(image.convert("RGB")).max() <= _NEARLY_BLACK:
+        warn(
+            f"{origin} has 16 bits a channel but uses at most a quarter of their range, so it is "
+            "read as nearly black. If it holds 12-bit values, as many scans do, scale them to "
+            "the full range or save it with 8 bits."
+        )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 def load(photo: Photo, least: int) -> Image.Image:
-    """The photograph in RGB. A large JPEG is decoded smaller, but to no side under `least`."""
-    if not isinstance(photo, Path):
-        return _rgb(photo)
+    """The photograph in RGB. A large one may be decoded smaller, but with no side under `least`."""
+    if isinstance(photo, Image.Image):
+        return _rgb(photo, getattr(photo, "filename", "") or "an image")
     with _opened(photo) as image:
         image.draft(None, (least, least))
-        return _rgb(image)
+        return _rgb(image, photo)
 
 
-def upright_size(path: Path) -> tuple[int, int]:
-    with _opened(path) as image:
+def upright_size(photo: Path | Embedded) -> tuple[int, int]:
+    """The width and height after EXIF rotation."""
+    with _opened(photo) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return (image.height, image.width) if turned else image.size

@@ -65,9 +65,11 @@ def _matched(path: Path, names: list[str], records: Sequence[Record]) -> list[li
     return rows
 
 
-def _from_json(path: Path, records: Sequence[Record], size: Size | None) -> Boxes:
+def _from_json(
+    path: Path, records: Sequence[Record], size: Size | None, encoding: str | None
+) -> Boxes:
     """COCO instances, or detection results, which are a bare list and have scores."""
-    raw = read_json(path)
+    raw = read_json(path, encoding)
     content = validate(
         _File, {"images": [], "annotations": raw} if type(raw) is list else raw, path
     )
@@ -76,7 +78,7 @@ def _from_json(path: Path, records: Sequence[Record], size: Size | None) -> Boxe
     files = {str(image.id): image.file_name for image in content.images}
     ids = [str(found.image_id) for found in objects]
     kinds = (ids, [files.get(image) or image for image in ids])
-    names = max(kinds, key=lambda names: sum(map(bool, rows_by_image(names, records))))
+    names = max(kinds, key=lambda names: sum(map(bool, rows_by_image(names, records, quiet=True))))
     rows = _matched(path, names, records)
     scored = any(found.score is not None for found in objects)
 
@@ -129,9 +131,11 @@ def _from_folder(path: Path, records: Sequence[Record], size: Size | None) -> Bo
     return Boxes(path, of_record, ground_truth=False)
 
 
-def open_boxes(path: Path, records: Sequence[Record], size: Size | None) -> Boxes:
+def open_boxes(
+    path: Path, records: Sequence[Record], size: Size | None, encoding: str | None = None
+) -> Boxes:
     if not path.is_dir():
-        return _from_json(path, records, size)
+        return _from_json(path, records, size, encoding)
     return (
         _from_tfds(path, records) if tfds.versions_in(path) else _from_folder(path, records, size)
     )

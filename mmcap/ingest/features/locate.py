@@ -50,7 +50,7 @@ def _open_file(path: Path, ids: Path | None, context: Context) -> Source:
         )
     if ids is None and path.with_name("images.txt").is_file():
         ids = path.with_name("images.txt")
-    names = read_names(ids) if ids else None
+    names = read_names(ids, context.encoding) if ids else None
     source = opener(path, context if names is None else replace(context, expected_rows=len(names)))
     return with_names(source, names, ids) if source.names is None and names is not None else source
 
@@ -98,8 +98,8 @@ def _check_one_each(source: Source, rows: list[list[int]], records: Sequence[Rec
     if missing := [record.id for record, own in pairs if not own]:
         raise MmcapError(
             f"{source.path} has no features for {len(missing):,} of {len(records):,} images: "
-            f"{some(missing)}. Its names look like {some(source.names or [], 1)!r}. "
-            "Extract them, or take those images out of the splits."
+            f"{some(missing)}. Its names look like {some(source.names or [], 1)!r}. Names in "
+            "different folders never match. Extract those images, or take them out of the splits."
         )
 
 

@@ -34,6 +34,7 @@ class Context:
     scratch: Path
     expected_rows: int
     skip_damaged: bool
+    encoding: str | None = None  # of a list of ids that is not Unicode
 
 
 def check_features(array: Any, where: object, axes: range) -> None:

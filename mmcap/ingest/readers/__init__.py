@@ -8,10 +8,14 @@ from mmcap.ingest.readers import (
     flickr,
     groundedtranslation,
     iapr,
+    imagefolder,
     karpathy,
     multi30k,
+    parquet,
+    sidecars,
     table,
     tfds,
+    webdataset,
 )
 from mmcap.ingest.records import Corpus, ReadOptions
 
@@ -23,5 +27,9 @@ READERS: dict[str, Callable[[Path, ReadOptions], Corpus]] = {
     "iapr": iapr.read,
     "groundedtranslation": groundedtranslation.read,
     "table": table.read,
+    "imagefolder": imagefolder.read,
+    "parquet": parquet.read,
+    "sidecars": sidecars.read,
+    "webdataset": webdataset.read,
     "tfds": tfds.read,
 }

@@ -1,29 +1,40 @@
 """Which columns of a user's table hold the image, the caption, the language and the split."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 # For each role, its headings from the clearest to the vaguest.
 _HEADINGS = {
     "image": "image imageid imagename imagefile imagepath filename file filepath img imgid photo "
-    "picture path id",
-    "caption": "caption comment description sentence text",
+    "picture path cocoid id key imageurl url",
+    "other id": "imageid cocoid imgid",
+    "caption": "caption comment description sentence text report txt title",
     "language": "language lang",
     "split": "split subset set",
 }
 
 
 def simplified(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading).lower()
+    """A heading in lower case, with only its letters and digits."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", heading)).lower()
 
 
 @dataclass(frozen=True)
 class Columns:
+    """The position of each column that is read."""
+
     image: int
     captions: list[int]  # several, if they are headed caption1, caption2 and so on
     language: int | None = None
     split: int | None = None
+    other_id: int | None = None  # an image_id beside a column of file names
+
+    @property
+    def used(self) -> set[int]:
+        places = {self.image, *self.captions, self.language, self.split, self.other_id}
+        return {place for place in places if place is not None}
 
 
 def _places(headings: Sequence[str], role: str) -> list[int]:
@@ -39,5 +50,8 @@ def find_columns(headings: Sequence[str]) -> Columns | None:
     names = list(map(simplified, headings))
     if len(images := _places(names, "image")) != 1:
         return None
-    language, split = (next(iter(_places(names, role)), None) for role in ("language", "split"))
-    return Columns(images[0], _places(names, "caption"), language, split)
+    names[images[0]] = ""
+    language, split, other_id = (
+        next(iter(_places(names, role)), None) for role in ("language", "split", "other id")
+    )
+    return Columns(images[0], _places(names, "caption"), language, split, other_id)

@@ -1,15 +1,49 @@
 """Finding a format's files in the folder that the user names."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import listing
+from mmcap.data.names import split_name
+
+_SHARD_NAME = re.compile(r"(\w+)-\d{5}-of-\d{5}\b.*")  # as Hugging Face names them
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train(?:ing)?|restval|val(?:id(?:ation)?)?|dev|test(?:ing)?)(?![a-z])"
+)
 
 
 def named(folder: Path, pattern: str) -> list[Path]:
-    """What the folder holds under a name that fits the pattern, in any letter case."""
+    """The entries of a folder whose names fit the pattern, in any letter case."""
     return [path for path in listing(folder) if re.fullmatch(pattern, path.name, re.IGNORECASE)]
+
+
+def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files in a folder and its subfolders, in order of name, without hidden ones."""
+    above |= {folder.resolve()}
+    for path in listing(folder):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in above:  # a link can lead back up
+            yield from files_below(path, above)
+
+
+def relative_name(file: Path, root: Path) -> str:
+    """The path of a file within `root`, or its name if it is `root` itself."""
+    return file.name if file == root else file.relative_to(root).as_posix()
+
+
+def split_in(path: str) -> str | None:
+    """The split that a relative path names, as in `val/a.jpg` or `test-00000-of-00002.parquet`."""
+    parts = path.lower().split("/")
+    for part in parts:
+        if shard := _SHARD_NAME.fullmatch(part):
+            return split_name(shard[1])
+    for part in parts:
+        if len(splits := set(map(split_name, _SPLIT_WORD.findall(part)))) == 1:
+            return splits.pop()
+    return None
 
 
 def one_file(path: Path, pattern: str, example: str) -> Path:

@@ -5,16 +5,18 @@ from pathlib import Path
 
 from mmcap.base.console import note
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import listing, read_lines, read_names
+from mmcap.base.files import listing, read_names, read_raw_lines
 from mmcap.data.names import split_name
-from mmcap.ingest.readers import table
+from mmcap.ingest.readers import table_file
 from mmcap.ingest.readers.finding import one_file
-from mmcap.ingest.records import Corpus, ReadOptions, Record
+from mmcap.ingest.readers.rows import corpus_of
+from mmcap.ingest.records import IMAGE_EXTENSION, Corpus, ReadOptions, Record
 from mmcap.ingest.splits import listed_splits
 
-_FILES = r"(?!.*\.lemma\.).*token(\.txt)?|captions\.txt|results\.csv"
+FILES = r"(?!.*\.lemma\.).*token(\.txt)?|captions\.txt|results\.csv"
 _LINE = re.compile(r'"?(?P<image>[^\t]+?)#\d+"?(?:[\s,;|]+(?P<caption>.*))?', re.DOTALL)
 _NUMBERED = re.compile(r"[^\t,;|#]+#\d")
+NUMBERED_FILE = re.compile(rf'"?[^\t,;|#]+{IMAGE_EXTENSION}#\d')
 _QUOTED = re.compile(r'"((?:[^"]|"")+)"')  # as a spreadsheet saves a cell
 _SPLIT_LIST = re.compile(r"(?:.*[._-])?(?P<split>[a-z0-9]+?)_?images\.txt", re.IGNORECASE)
 
@@ -51,11 +53,15 @@ def _find_splits(folder: Path) -> dict[str, Path]:
 
 
 def read(path: Path, options: ReadOptions) -> Corpus:
-    file = one_file(path, _FILES, "Flickr8k.token.txt or captions.txt")
-    lines = read_lines(file)
+    file = one_file(path, FILES, "Flickr8k.token.txt or captions.txt")
+    raw_lines = read_raw_lines(file, options.encoding)
+    lines = [line.strip() for line in raw_lines]
     if any(map(_NUMBERED.match, lines[:100])):
         corpus = Corpus(_read_tokens(file, lines, options.language), disorder=None)
     else:
-        corpus = table.read(file, options)
-    lists = {split: (path, read_names(path)) for split, path in _find_splits(file.parent).items()}
+        corpus = corpus_of(table_file.rows_of_lines(file, raw_lines), options)
+    lists = {
+        split: (list_file, read_names(list_file, options.encoding))
+        for split, list_file in _find_splits(file.parent).items()
+    }
     return Corpus(listed_splits(corpus.records, lists)) if lists else corpus

@@ -13,19 +13,19 @@ from mmcap.base.files import listing, read_aligned, read_names
 from mmcap.data.containers import open_hdf5, read_whole, strings
 from mmcap.data.names import language_code
 from mmcap.ingest.readers.finding import named
-from mmcap.ingest.records import Corpus, ReadOptions, Record, join_languages
+from mmcap.ingest.records import Corpus, ReadOptions, Record, merge_records
 
 _SPLITS = ("train", "val", "test")  # the order of the columns of vgg_feats.mat
-_MARKS = r"(train|val|test)_images|dataset\.h5"
+FILES = r"(train|val|test)_images|dataset\.h5"
 
 
-def _read_text(folder: Path, lang: str) -> Corpus:
+def _read_text(folder: Path, lang: str, encoding: str | None) -> Corpus:
     records = []
     for split in _SPLITS:
         for list_file in named(folder, f"{split}_images"):
-            images = read_names(list_file)
+            images = read_names(list_file, encoding)
             files = sorted(named(folder, rf"{split}\.\d+"), key=lambda file: int(file.suffix[1:]))
-            columns = [read_aligned(file, len(images), list_file.name) for file in files]
+            columns = [read_aligned(file, len(images), list_file.name, encoding) for file in files]
             records += [
                 Record(image, split, {lang: [lines[row] for lines in columns]})
                 for row, image in enumerate(images)
@@ -51,11 +51,11 @@ def _read_hdf5(path: Path, lang: str) -> Corpus:
     return Corpus(records, None, path if has_features else None)
 
 
-def _read_language(path: Path, lang: str) -> Corpus:
+def _read_language(path: Path, lang: str, encoding: str | None) -> Corpus:
     if path.is_file():
         return _read_hdf5(path, lang)
     if named(path, r"(train|val|test)_images"):
-        return _read_text(path, lang)
+        return _read_text(path, lang, encoding)
     return _read_hdf5(named(path, r"dataset\.h5")[0], lang)
 
 
@@ -83,19 +83,21 @@ def _language_of(folder: Path) -> str | None:
 
 def read(path: Path, options: ReadOptions) -> Corpus:
     """PATH is one language's folder or dataset.h5, or a folder of such folders."""
-    if path.is_file() or named(path, _MARKS):
+    if path.is_file() or named(path, FILES):
         folder = path.parent if path.is_file() else path
-        return _read_language(path, options.lang or _language_of(folder) or "en")
-    folders = [folder for folder in listing(path) if folder.is_dir() and named(folder, _MARKS)]
+        return _read_language(path, options.lang or _language_of(folder) or "en", options.encoding)
+    folders = [folder for folder in listing(path) if folder.is_dir() and named(folder, FILES)]
     languages = {_language_of(folder): folder for folder in folders}
     if not folders or None in languages or len(languages) < len(folders):
         raise MmcapError(
             f"{path} needs train_images and train.1, or dataset.h5, or one folder of those for "
             "each language, named like iaprtc12_eng and iaprtc12_ger."
         )
-    first, *others = (_read_language(folder, str(lang)) for lang, folder in languages.items())
+    first, *others = (
+        _read_language(folder, str(lang), options.encoding) for lang, folder in languages.items()
+    )
     if not named(folders[0], r"(train|val|test)_images"):
         for other in others:
             _check_aligned(first, other)
-    records = join_languages(corpus.records for corpus in (first, *others))
+    records = merge_records(corpus.records for corpus in (first, *others))
     return Corpus(records, None, first.features)

@@ -4,15 +4,16 @@ import html
 import re
 from pathlib import Path, PureWindowsPath
 
+from mmcap.base import limits
 from mmcap.base.console import note
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import listing, read_names, read_text
+from mmcap.base.files import decode_all, listing, read_bytes, read_names
 from mmcap.data.names import language_code, split_name
 from mmcap.ingest.readers.finding import check_folder, named
-from mmcap.ingest.records import Corpus, ReadOptions, Record, join_languages
+from mmcap.ingest.records import Corpus, ReadOptions, Record, merge_records
 from mmcap.ingest.splits import listed_splits
 
-_MOST_BYTES = 1 << 20
+FOLDERS = r"annotations_complete_[a-z]{3}"
 # A description ends at the next tag, whichever that is, since closing tags go missing.
 _DESCRIPTION = re.compile(r"<description>((?:[^<]|<(?![/a-z]))*)", re.IGNORECASE)
 
@@ -21,20 +22,22 @@ def _image_id(name: str) -> str:
     return f"{PureWindowsPath(name).stem}.jpg"
 
 
-def _describe(path: Path, all_clauses: bool) -> list[str]:
-    """The description's clauses tell of different things, so they are never separate references."""
-    match = _DESCRIPTION.search(read_text(path))
+def _describe(document: str, all_clauses: bool) -> list[str]:
+    """The clauses of a description are about different things, so they make one caption."""
+    match = _DESCRIPTION.search(document)
     clauses = html.unescape(match[1] if match else "").split(";")
     clauses = [" ".join(clause.split()) for clause in clauses if clause.strip()]
     return ["; ".join(clauses)] if all_clauses and clauses else clauses[:1]
 
 
-def _read_language(folder: Path, all_clauses: bool) -> list[Record]:
+def _read_language(folder: Path, options: ReadOptions) -> list[Record]:
     code = folder.name.rpartition("_")[2]
     parts = [part for part in listing(folder) if part.is_dir()]
     files = [file for part in parts for file in named(part, rf"\d+\.{code}")]
     files.sort(key=lambda file: int(file.stem))
-    texts = [_describe(file, all_clauses) for file in files]
+    contents = ((file, read_bytes(file, limits.IMAGE_TEXT)) for file in files)
+    documents = decode_all(contents, options.encoding)
+    texts = [_describe(document, options.all_clauses) for document in documents]
     if empty := [file.name for file, own in zip(files, texts, strict=True) if not own]:
         note(f"{folder.name} has no description in {some(empty)}")
     return [
@@ -45,11 +48,11 @@ def _read_language(folder: Path, all_clauses: bool) -> list[Record]:
 
 def read(path: Path, options: ReadOptions) -> Corpus:
     check_folder(path, "annotations_complete_eng")
-    if not (folders := named(path, r"annotations_complete_[a-z]{3}")):
+    if not (folders := named(path, FOLDERS)):
         raise MmcapError(f"{path} holds no folder such as annotations_complete_eng.")
-    records = join_languages(_read_language(folder, options.all_clauses) for folder in folders)
-    lists = {
-        split_name(file.name.split("_")[1]): (file, list(map(_image_id, read_names(file))))
-        for file in named(path, r"iaprtc12_[a-z]+_list\.txt")
-    }
+    records = merge_records(_read_language(folder, options) for folder in folders)
+    lists = {}
+    for file in named(path, r"iaprtc12_[a-z]+_list\.txt"):
+        images = list(map(_image_id, read_names(file, options.encoding)))
+        lists[split_name(file.name.split("_")[1])] = (file, images)
     return Corpus(listed_splits(records, lists) if lists else records)

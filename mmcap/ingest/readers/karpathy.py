@@ -10,6 +10,8 @@ from mmcap.data.names import split_name
 from mmcap.ingest.readers.finding import named, one_file
 from mmcap.ingest.records import Corpus, ReadOptions, Record
 
+FILES = r"dataset.*\.json(\.gz)?"
+
 
 @dataclass(frozen=True)
 class _Sentence:
@@ -43,8 +45,8 @@ def _record(image: _Image, options: ReadOptions) -> Record:
 
 
 def read(path: Path, options: ReadOptions) -> Corpus:
-    file = one_file(path, r"dataset.*\.json(\.gz)?", "dataset_coco.json")
-    images = validate(_File, read_json(file), file).images
+    file = one_file(path, FILES, "dataset_coco.json")
+    images = validate(_File, read_json(file, options.encoding), file).images
     unsplit = [image.filename for image in images if not image.split]
     if 0 < len(unsplit) < len(images):
         raise MmcapError(f"{file} has no split for {some(unsplit)}. Give all images one, or none.")

@@ -61,10 +61,11 @@ def read(path: Path, options: ReadOptions) -> Corpus:
     records = []
     for split, files in splits.items():
         listing = _find_images(task / "image_splits", split)
-        images = [re.sub(r"#\d+$", "", name) for name in read_names(listing)]
+        images = [re.sub(r"#\d+$", "", name) for name in read_names(listing, options.encoding)]
         captions: list[dict[str, list[str]]] = [{} for _ in images]
         for (lang, _), file in sorted(files.items()):
-            for row, line in enumerate(read_aligned(file, len(images), listing.name)):
+            lines = read_aligned(file, len(images), listing.name, options.encoding)
+            for row, line in enumerate(lines):
                 if not line:
                     raise MmcapError(f"{file}, line {row + 1}: {images[row]} has an empty caption.")
                 captions[row].setdefault(lang, []).append(line)

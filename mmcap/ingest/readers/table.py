@@ -1,171 +1,58 @@
-"""The user's own CSV, TSV or JSON Lines: image, caption, and optionally language and split."""
+"""The user's own captions: a table in one file, or a folder in one of the usual layouts."""
 
-import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import parse_json, read_raw_lines, read_text, suffix_of
-from mmcap.data.names import ImageId, language_code, split_name
-from mmcap.ingest.readers.columns import Columns, find_columns, simplified
-from mmcap.ingest.readers.delimited import DELIMITERS, split_rows
-from mmcap.ingest.readers.finding import one_file
-from mmcap.ingest.records import IMAGE_EXTENSION, Corpus, ReadOptions, Record
+from mmcap.base.files import suffix_of
+from mmcap.ingest.readers import imagefolder, parquet, sidecars, table_file, webdataset
+from mmcap.ingest.readers.finding import files_below, split_in
+from mmcap.ingest.readers.rows import Row, corpus_of
+from mmcap.ingest.records import Corpus, ReadOptions
+from mmcap.ingest.shards import is_parquet, is_tar
 
-_MOST_TITLE_LINES = 50
-_FILE_NAME = re.compile(rf".*{IMAGE_EXTENSION}")
-_json_columns = lru_cache(find_columns)
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
 
-class _Row(NamedTuple):
-    where: str
-    image: ImageId
-    captions: list[str]
-    language: str
-    split: str
+def _rows_by_split(files: Sequence[Path], encoding: str | None) -> Iterator[Row]:
+    for file in files:
+        for row in table_file.rows(file, encoding):
+            yield row._replace(split=row.split or split_in(file.name) or "")
 
 
-class _Layout(NamedTuple):
-    delimiter: str
-    first_row: int
-    headings: list[str]
-    columns: Columns
-
-
-def _row(where: str, cells: Sequence[Any], columns: Columns) -> _Row:
-    image = cells[columns.image]
-    labels = [(cells[n] or "") if n is not None else "" for n in (columns.language, columns.split)]
-    given = [cells[n] for n in columns.captions if cells[n] is not None]
-    captions = [text for cell in given for text in (cell if isinstance(cell, list) else [cell])]
-    if type(image) not in (str, int) or image == "":
-        raise MmcapError(f"{where}: the image is {image!r:.60}. Give its name or its number.")
-    if wrong := [value for value in (*captions, *labels) if not isinstance(value, str)]:
-        raise MmcapError(f"{where}: {wrong[0]!r:.60} is no text. Put it in quotation marks.")
-    return _Row(where, image, captions, language_code(labels[0]), split_name(labels[1]))
-
-
-def _note_unread(path: Path, headings: Sequence[str], found: Columns) -> None:
-    used = {found.image, *found.captions, found.language, found.split}
-    unread = [name for n, name in enumerate(headings) if name and n not in used]
-    if unread and not found.captions:
-        raise MmcapError(
-            f"{path} has the columns {some(headings, 10)}. Head the one with the captions "
-            "`caption`, or for images without captions, keep only `image` and `split`."
-        )
-    if unread:
-        note(f"{path.name}: did not read the columns {some(unread, 10)}")
-
-
-def _json_rows(path: Path, objects: Iterator[tuple[str, Any]]) -> Iterator[_Row]:
-    for number, (where, content) in enumerate(objects):
-        columns = _json_columns(tuple(content)) if isinstance(content, dict) else None
-        if columns is None:
-            raise MmcapError(f'{where}: expected {{"image": ..., "caption": ...}}.')
-        if number == 0 or not columns.captions:
-            _note_unread(path, list(content), columns)
-        yield _row(where, list(content.values()), columns)
-
-
-def _find_layout(lines: Sequence[str]) -> _Layout | None:
-    """The first row that names an image and a caption column, or failing that, what is there."""
-    plainer = None
-    for start in range(min(len(lines), _MOST_TITLE_LINES)):
-        splits = [(d, next(split_rows(lines[start : start + 1], d))[1]) for d in DELIMITERS]
-        for delimiter, cells in sorted(splits, key=lambda split: -len(split[1])):
-            columns = find_columns(cells)
-            if columns and columns.captions:
-                return _Layout(delimiter, start + 1, cells, columns)
-            if columns:
-                plainer = plainer or _Layout(delimiter, start + 1, cells, columns)
-        # Without headings, the first separator on the line follows the file name.
-        for delimiter, cells in sorted(splits, key=lambda split: len(split[1][0])):
-            if _FILE_NAME.fullmatch(cells[0]):
-                if len(cells) > 2:
-                    return plainer
-                headings = ["image", "caption"][: len(cells)]
-                return plainer or _Layout(
-                    delimiter, start, headings, Columns(0, [1][: len(cells) - 1])
-                )
-    return plainer
-
-
-def _mend(where: str, line: str, cells: list[str], layout: _Layout) -> list[str]:
-    """Fit a row to the headings, where there is only one way to read it."""
-    width, last = len(layout.headings), max([layout.columns.image, *layout.columns.captions[:1]])
-    if any(cells[width:]):
-        if layout.columns.captions != [width - 1] or '"' in line:
-            raise MmcapError(
-                f"{where} has {len(cells)} cells under {width} headings. "
-                f"Put quotation marks around any text that holds {layout.delimiter!r}."
-            )
-        return [cell.strip() for cell in line.split(layout.delimiter, width - 1)]
-    # One row of Kaggle's Flickr30k file lacks the separator after the caption's number.
-    numbered = list(map(simplified, layout.headings[1:3])) == ["commentnumber", "comment"]
-    if numbered and cells[1:] and not any(cells[2:3]) and re.match(r"\d+\s", cells[1]):
-        note(f"{where}: took the caption from the cell of its number")
-        cells = [cells[0], *cells[1].split(maxsplit=1), *cells[3:]]
-    if len(cells) <= last:
-        raise MmcapError(
-            f"{where}: expected {some(layout.headings, 10)}, separated by {layout.delimiter!r}, "
-            f"but found {line[:60]!r}."
-        )
-    return cells + [""] * (width - len(cells))
-
-
-def _delimited_rows(path: Path, lines: Sequence[str]) -> Iterator[_Row]:
-    if (layout := _find_layout(lines)) is None:
-        raise MmcapError(
-            f"{path} has no row of headings with one column `image`. Start it with `image,caption`."
-        )
-    _note_unread(path, layout.headings, layout.columns)
-    rows, overlong = 0, []
-    for number, cells in split_rows(lines, layout.delimiter, layout.first_row):
-        if any(cells) and cells != layout.headings:
-            where, rows = f"{path}, line {number}", rows + 1
-            if any(cells[len(layout.headings) :]):
-                overlong.append(number)
-            yield _row(where, _mend(where, lines[number - 1], cells, layout), layout.columns)
-    if len(overlong) == rows > 1:
-        raise MmcapError(f"{path} has more columns than headings. Give each column a heading.")
-    if overlong:
-        warn(f"{path.name}: read {layout.delimiter!r} as caption text in line {some(overlong)}")
-
-
-def _rows(path: Path) -> Iterator[_Row]:
-    is_json = suffix_of(path) in (".json", ".jsonl", ".ndjson")
-    if is_json and (text := read_text(path)).lstrip().startswith("["):
-        entries = enumerate(parse_json(text, path), 1)
-        return _json_rows(path, ((f"{path}, entry {n}", entry) for n, entry in entries))
-    lines = read_raw_lines(path)
-    if not (is_json or next(filter(str.strip, lines), "").lstrip().startswith("{")):
-        return _delimited_rows(path, lines)
-    places = ((f"{path}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip())
-    return _json_rows(path, ((where, parse_json(line, where)) for where, line in places))
-
-
-def is_table(path: Path) -> bool:
-    """Whether a file is a table by its extension, or as a `.txt`, by its first line."""
-    if suffix_of(path) != ".txt":
-        return suffix_of(path) in (".csv", ".tsv", ".jsonl", ".ndjson")
-    layout = _find_layout(read_raw_lines(path)[:1])
-    return bool(layout and layout.columns.captions)
+def _read_folder(folder: Path, options: ReadOptions) -> Corpus:
+    at_top = [path for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
+    tables = [file for file in at_top if suffix_of(file) in SUFFIXES]
+    if len(tables) == 1 and not imagefolder.is_metadata(tables[0]):
+        return read(tables[0], options)
+    files = list(files_below(folder))
+    if any(map(imagefolder.is_metadata, files)):
+        return imagefolder.read(folder, options)
+    if not tables:
+        # img2dataset writes Parquet files without photographs beside its tars or text files.
+        if sidecars.pair_up(files):
+            return sidecars.read(folder, options)
+        if any(map(is_tar, files)):
+            return webdataset.read(folder, options)
+        if any(map(is_parquet, files)):
+            return parquet.read(folder, options)
+        tables = [file for file in at_top if suffix_of(file) == ".json"]
+    if len(tables) == 1:
+        return read(tables[0], options)
+    splits = {split_in(file.name) for file in tables}
+    if tables and None not in splits and len(splits) == len(tables):
+        return corpus_of(_rows_by_split(tables, options.encoding), options, ordered=False)
+    raise MmcapError(
+        f"{folder} should hold one caption file such as captions.csv, or one for each split, and "
+        f"holds {some(file.name for file in tables) or 'none'}. Name the file itself."
+    )
 
 
 def read(path: Path, options: ReadOptions) -> Corpus:
-    file = one_file(path, r".*\.(csv|tsv|jsonl)(\.gz)?", "captions.csv")
-    rows = list(_rows(file))
-    splits = {str(row.image): row.split for row in rows if row.split}
-    has_languages = any(row.language for row in rows)
-    records: dict[tuple[str, str | None], Record] = {}
-    for row in rows:
-        split = row.split or splits.get(str(row.image))
-        if splits and not split:
-            raise MmcapError(f"{row.where}: {row.image} has no split, and other images have one.")
-        if has_languages and any(row.captions) and not (row.language or options.lang):
-            raise MmcapError(f"{row.where}: the language is empty. Fill it in, or pass --lang.")
-        record = records.setdefault((str(row.image), split), Record(row.image, split, {}))
-        record.captions.setdefault(row.language or options.language, []).extend(row.captions)
-    return Corpus(list(records.values()), disorder=None)
+    if path.is_dir():
+        return _read_folder(path, options)
+    if is_tar(path):
+        return webdataset.read(path, options)
+    if is_parquet(path):
+        return parquet.read(path, options)
+    return corpus_of(table_file.rows(path, options.encoding), options)

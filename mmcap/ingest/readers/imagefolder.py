@@ -1,0 +1,40 @@
+"""Hugging Face image folders: a `metadata` table beside the images, often one for each split."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from mmcap.base.errors import MmcapError
+from mmcap.ingest.readers import parquet, table_file
+from mmcap.ingest.readers.finding import check_folder, files_below, relative_name, split_in
+from mmcap.ingest.readers.rows import Row, corpus_of
+from mmcap.ingest.records import Corpus, ReadOptions
+from mmcap.ingest.shards import is_parquet
+
+
+def is_metadata(file: Path) -> bool:
+    return bool(re.fullmatch(r"metadata\.(jsonl|csv|parquet)", file.name.lower()))
+
+
+def _rows(file: Path, root: Path, encoding: str | None) -> Iterator[Row]:
+    """A file name is relative to its table. The id is the path within `root`, as in `extract`."""
+    folder = PurePosixPath(relative_name(file, root)).parent
+    for row in parquet.rows([file], file) if is_parquet(file) else table_file.rows(file, encoding):
+        if folder.name:
+            row = row._replace(image=str(folder / str(row.image).replace("\\", "/")))
+        yield row
+
+
+def read(path: Path, options: ReadOptions) -> Corpus:
+    check_folder(path, "train/metadata.jsonl")
+    files = list(filter(is_metadata, files_below(path)))
+    if not files:
+        raise MmcapError(f"{path} holds no metadata.jsonl, metadata.csv or metadata.parquet.")
+    if len({file.parent for file in files}) < len(files):
+        raise MmcapError(f"a folder in {path} has several metadata files. Keep one in each.")
+    rows = [row for file in files for row in _rows(file, path, options.encoding)]
+    splits = [row.split or split_in(str(PurePosixPath(str(row.image)).parent)) for row in rows]
+    # One table at the top may list images in any folders, which need not be splits.
+    if all(splits) or files[0].parent != path or len(files) > 1:
+        rows = [row._replace(split=split or "") for row, split in zip(rows, splits, strict=True)]
+    return corpus_of(rows, options, ordered=len(files) == 1)
