@@ -113,6 +113,13 @@ def test_text_files_beside_images_report_what_is_unclear(tmp_path, capsys):
     assert all(part in said for part in ("each line of", "d.txt", "1 photographs have no text"))
 
 
+def test_folders_are_splits_only_if_every_image_is_in_one(tmp_path, capsys):
+    for name in ("bus/a.jpg", "bus/a.txt", "train/a.jpg", "train/a.txt"):
+        write(tmp_path / name, "a vehicle")
+    assert [r.split for r in read_corpus("table", tmp_path, ReadOptions()).records] == [None, None]
+    assert "not taken as splits" in capsys.readouterr().err
+
+
 BY_ID = {"7": ["a dog", "a pup"], "9": ["a cat"]}
 ROWS = [{"image_id": image, "caption": text} for image, own in BY_ID.items() for text in own]
 

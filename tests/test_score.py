@@ -171,3 +171,8 @@ def test_captions_that_look_like_a_table_can_be_named_as_lines(tmp_path):
     assert mmcap.score(lines, lines, format="lines")["rouge_l"] == 100
     with pytest.raises(MmcapError, match="Did you mean lines"):
         mmcap.score(lines, lines, format="line")
+
+
+def test_coco_results_may_have_any_other_keys(tmp_path):
+    entry = {"image_id": 7, "caption": "['a']", "captions": ["b"], "image": {}, "split": 1}
+    assert read_entries(write(tmp_path / "out.json", [entry])) == [(7, "['a']")]

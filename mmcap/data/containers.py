@@ -21,7 +21,7 @@ _MOST_BYTES_AT_ONCE = 16 * limits.IMAGE_VALUES
 
 @contextmanager
 def reading(path: object, kind: str) -> Iterator[None]:
-    """Blame the file for whatever its library raises. These libraries share no base class."""
+    """Report any error of a file's library as a fault in that file. They share no base class."""
     try:
         yield
     except MmcapError:

@@ -10,7 +10,7 @@ from typing import Any
 from mmcap.base.arguments import checked
 from mmcap.base.console import progress_bar
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import PathLike, Snapshot, snapshot, staged
+from mmcap.base.files import NOTHING, PathLike, Snapshot, is_vacant, snapshot, staged
 from mmcap.data import store
 from mmcap.data.names import language_code, split_name
 from mmcap.data.objects import Item
@@ -20,7 +20,7 @@ from mmcap.ingest.corpus import read_corpus
 from mmcap.ingest.features.boxes import open_boxes
 from mmcap.ingest.features.locate import locate
 from mmcap.ingest.features.rows import object_rows, vector_rows
-from mmcap.ingest.features.source import Context
+from mmcap.ingest.features.source import OpenContext
 from mmcap.ingest.records import ReadOptions
 from mmcap.ingest.splits import assign_splits, check_splits
 
@@ -29,11 +29,12 @@ _SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
 
 def _check_out(out: Path, overwrite: bool) -> Snapshot:
     """Return what may be replaced at `out`: nothing, or a data set and no other file."""
-    if not (before := snapshot(out)):
-        return before
+    if is_vacant(out):
+        return NOTHING
     if not overwrite:
         raise MmcapError(f"{out} exists. Choose another --out, or pass --overwrite.")
     own = {f"{name}.npy" for name in store.Dataset(out).arrays} | {store.MANIFEST, store.CAPTIONS}
+    before = snapshot(out)
     if foreign := sorted({path.name for path in out.iterdir()} - own):
         raise MmcapError(f"overwriting {out} would also delete {some(foreign)}. Move that away.")
     return before
@@ -132,7 +133,7 @@ def prepare(
     check_splits([record.id for record in records], splits)
     order = sorted(range(len(records)), key=lambda n: (_SPLIT_ORDER.get(splits[n], 3), splits[n]))
     with staged(Path(out), replacing=before) as folder, ExitStack() as stack:
-        context = Context(stack, folder.parent, len(records), skip_damaged, encoding)
+        context = OpenContext(stack, folder.parent, len(records), skip_damaged, encoding)
         ids = Path(feature_ids) if feature_ids else None
         vectors = locate(Path(features), ids, corpus, context, objects=False) if features else None
         found = locate(Path(objects), ids, corpus, context, objects=True) if objects else None

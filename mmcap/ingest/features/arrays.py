@@ -11,14 +11,14 @@ from mmcap.base import limits
 from mmcap.base.errors import MmcapError, some
 from mmcap.data.containers import Archive, open_hdf5, open_npy, read_whole, reading, strings
 from mmcap.data.objects import OBJECT_COLUMNS, Item
-from mmcap.ingest.features.source import Context, Source, check_features, of_arrays
+from mmcap.ingest.features.source import FeatureFile, OpenContext, check_features, of_arrays
 
 _IDS = ("image_id", "image_ids", "ids", "images", "filenames")
 _FEATURES = ("features", "feats", "image_features")
 _BLOCK = 1 << 22  # numbers
 
 
-def _table_or_keyed(path: Path, keys: Sequence[str], get: Callable[[str], Any]) -> Source:
+def _table_or_keyed(path: Path, keys: Sequence[str], get: Callable[[str], Any]) -> FeatureFile:
     """Either arrays with a row for each image or object, or an array under each image's id."""
     ids = next((key for key in _IDS if key in keys), None)
     others = [key for key in keys if key != ids and key not in OBJECT_COLUMNS]
@@ -34,7 +34,7 @@ def _table_or_keyed(path: Path, keys: Sequence[str], get: Callable[[str], Any]) 
                 check_features(array := get(keys[row]), f"{keys[row]} in {path}", range(1, 4))
                 return {"features": np.asarray(array[()])}
 
-        return Source(path, len(keys), read, [key.removesuffix("/img_feats") for key in keys])
+        return FeatureFile(path, len(keys), read, [key.removesuffix("/img_feats") for key in keys])
     arrays = {name: get(name) for name in OBJECT_COLUMNS[1:] if name in keys} | {
         "features": get(matrix)
     }
@@ -44,16 +44,16 @@ def _table_or_keyed(path: Path, keys: Sequence[str], get: Callable[[str], Any]) 
     return of_arrays(path, arrays, strings(read_whole(get(ids), where), where))
 
 
-def npy(path: Path, context: Context) -> Source:
+def npy(path: Path, context: OpenContext) -> FeatureFile:
     return of_arrays(path, {"features": open_npy(path)})
 
 
-def npz(path: Path, context: Context) -> Source:
+def npz(path: Path, context: OpenContext) -> FeatureFile:
     archive = context.stack.enter_context(closing(Archive(path, context.scratch)))
     return _table_or_keyed(path, archive.names, archive.__getitem__)
 
 
-def hdf5(path: Path, context: Context) -> Source:
+def hdf5(path: Path, context: OpenContext) -> FeatureFile:
     file, keys = context.stack.enter_context(open_hdf5(path)), []
     with reading(path, "HDF5"):
         file.visititems(lambda key, node: keys.append(key) if hasattr(node, "shape") else None)
@@ -69,7 +69,7 @@ def _variable(path: Path, names: Sequence[str]) -> str:
 
 
 def _images_are_columns(path: Path, shape: tuple[int, ...], images: int) -> bool:
-    """They are in `vgg_feats.mat`, so that is how a square matrix is read."""
+    """Whether each column is an image. A square matrix is read so, as `vgg_feats.mat` is."""
     if len(shape) != 2 or images not in shape:
         raise MmcapError(
             f"{path} holds a matrix of shape {shape}, and there are {images:,} images. "
@@ -80,7 +80,7 @@ def _images_are_columns(path: Path, shape: tuple[int, ...], images: int) -> bool
 
 
 def _transposed_on_disk(matrix: Any, path: Path) -> np.ndarray:
-    """HDF5 is far too slow at reading one column."""
+    """Copy the matrix transposed, because HDF5 is very slow at reading one column."""
     copy = np.lib.format.open_memmap(path, "w+", matrix.dtype, matrix.shape[::-1])
     step = max(1, _BLOCK // matrix.shape[1])
     for start in range(0, len(matrix), step):
@@ -88,7 +88,7 @@ def _transposed_on_disk(matrix: Any, path: Path) -> np.ndarray:
     return np.asarray(copy)
 
 
-def mat(path: Path, context: Context) -> Source:
+def mat(path: Path, context: OpenContext) -> FeatureFile:
     import h5py
     from scipy.io import loadmat, whosmat
 

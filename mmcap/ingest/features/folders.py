@@ -11,13 +11,13 @@ from mmcap.base.errors import MmcapError, some
 from mmcap.data.containers import Archive, open_npy
 from mmcap.data.names import split_name
 from mmcap.data.objects import OBJECT_COLUMNS, Item
-from mmcap.ingest.features.source import Context, Source, check_features, of_arrays
+from mmcap.ingest.features.source import FeatureFile, OpenContext, check_features, of_arrays
 from mmcap.ingest.records import Record
 
 _KEYS = ("features", "feat", "z")
 
 
-def _read_file(path: Path, context: Context) -> Item:
+def _read_file(path: Path, context: OpenContext) -> Item:
     if path.suffix.lower() == ".npy":
         return {"features": open_npy(path)}
     with closing(Archive(path, context.scratch)) as archive:
@@ -28,13 +28,13 @@ def _read_file(path: Path, context: Context) -> Item:
         return others | {"features": archive[keys[0]]}
 
 
-def by_image(folder: Path, files: Sequence[Path], context: Context) -> Source:
+def by_image(folder: Path, files: Sequence[Path], context: OpenContext) -> FeatureFile:
     def read(row: int) -> Item:
         item = _read_file(files[row], context)
         check_features(item["features"], files[row], range(1, 5))
         return item
 
-    return Source(folder, len(files), read, [file.stem for file in files])
+    return FeatureFile(folder, len(files), read, [file.stem for file in files])
 
 
 def split_of(file: Path) -> str:
@@ -55,7 +55,7 @@ def _split_file(split: str | None, files: Sequence[Path], objects: bool) -> Path
     return own[0]
 
 
-def by_split(files: Sequence[Path], records: Sequence[Record], objects: bool) -> Source:
+def by_split(files: Sequence[Path], records: Sequence[Record], objects: bool) -> FeatureFile:
     """A row for each record, from its split's file, whose rows follow the split's image list."""
     splits = np.array([str(record.split) for record in records])
     places = np.zeros(len(records), np.int64)
@@ -69,4 +69,6 @@ def by_split(files: Sequence[Path], records: Sequence[Record], objects: bool) ->
                 f"{members.sum():,} images. Pass the features of this split."
             )
         places[members] = np.arange(source.count)
-    return Source(files[0].parent, len(records), lambda row: sources[splits[row]].read(places[row]))
+    return FeatureFile(
+        files[0].parent, len(records), lambda row: sources[splits[row]].read(places[row])
+    )

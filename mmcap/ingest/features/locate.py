@@ -12,7 +12,7 @@ from mmcap.base.files import listing, read_names
 from mmcap.data.objects import Item
 from mmcap.ingest.features import arrays, folders, tsv
 from mmcap.ingest.features.names import rows_by_image
-from mmcap.ingest.features.source import Context, Source, with_names
+from mmcap.ingest.features.source import FeatureFile, OpenContext, with_names
 from mmcap.ingest.records import Corpus, Record
 
 _OPENERS = {
@@ -27,7 +27,7 @@ _TSV = re.compile(r"\.tsv(\.\d+)?$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Located:
-    source: Source
+    source: FeatureFile
     rows: list[list[int]]  # for each record
     by_position: bool
     rows_are_objects: bool = False
@@ -40,7 +40,7 @@ class Located:
         return self.source.read(rows[0])
 
 
-def _open_file(path: Path, ids: Path | None, context: Context) -> Source:
+def _open_file(path: Path, ids: Path | None, context: OpenContext) -> FeatureFile:
     if _TSV.search(path.name):
         return tsv.open_shards(path, [path], context)
     if (opener := _OPENERS.get(path.suffix.lower())) is None:
@@ -56,8 +56,8 @@ def _open_file(path: Path, ids: Path | None, context: Context) -> Source:
 
 
 def _open(
-    path: Path, ids: Path | None, corpus: Corpus, objects: bool, context: Context
-) -> tuple[Source, str | None]:
+    path: Path, ids: Path | None, corpus: Corpus, objects: bool, context: OpenContext
+) -> tuple[FeatureFile, str | None]:
     """The source, and why its rows cannot be taken in the records' order if they cannot."""
     if not path.is_dir():
         return _open_file(path, ids, context), corpus.disorder
@@ -76,7 +76,7 @@ def _open(
     raise MmcapError(f"{path} holds no .npy, .npz or .tsv files. Name the feature file itself.")
 
 
-def _by_position(source: Source, count: int, disorder: str | None) -> Located:
+def _by_position(source: FeatureFile, count: int, disorder: str | None) -> Located:
     if disorder or source.count != count:
         reason = disorder or f"it has {source.count:,} for {count:,} images"
         raise MmcapError(
@@ -90,7 +90,7 @@ def _by_position(source: Source, count: int, disorder: str | None) -> Located:
     return Located(source, [[row] for row in range(count)], by_position=True)
 
 
-def _check_one_each(source: Source, rows: list[list[int]], records: Sequence[Record]) -> None:
+def _check_one_each(source: FeatureFile, rows: list[list[int]], records: Sequence[Record]) -> None:
     repeated = [name for name, count in Counter(source.names).items() if count > 1]
     pairs = list(zip(records, rows, strict=True))
     if repeated := repeated or [str(record.id) for record, own in pairs if len(own) > 1]:
@@ -104,7 +104,7 @@ def _check_one_each(source: Source, rows: list[list[int]], records: Sequence[Rec
 
 
 def locate(
-    path: Path, ids: Path | None, corpus: Corpus, context: Context, *, objects: bool
+    path: Path, ids: Path | None, corpus: Corpus, context: OpenContext, *, objects: bool
 ) -> Located:
     if not path.exists():
         raise MmcapError(f"{path} does not exist. Name the file or folder with the features.")

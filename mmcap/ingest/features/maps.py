@@ -10,7 +10,7 @@ Boxes = Float[np.ndarray, "objects 4"]
 
 
 def channels_last(array: np.ndarray, where: str) -> Map:
-    """The channels are the end of the shape that is no side of a square, or else the larger."""
+    """Move the channels last. They are the axis left over by a square, or else the longer end."""
     first, middle, last = array.shape
     if first == last:
         raise MmcapError(

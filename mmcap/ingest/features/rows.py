@@ -18,9 +18,10 @@ def _float_type(array: np.ndarray) -> np.dtype:
 
 def _plain(features: np.ndarray, where: str) -> np.ndarray:
     """A vector, a row for each object, or a map with its channels last."""
-    features = features[0] if features.ndim == 4 and len(features) == 1 else features
+    if features.ndim == 4 and len(features) == 1:
+        features = features[0]
     if features.ndim == 4:
-        raise MmcapError(f"{where} has the shape {features.shape}, which is no single image's.")
+        raise MmcapError(f"{where} has the shape {features.shape}, which is not that of one image.")
     return maps.channels_last(features, where) if features.ndim == 3 else features
 
 
@@ -36,7 +37,7 @@ def _vector(item: Item, where: str) -> Item:
 
 
 def _objects(item: Item | None, given: Item | None, where: str) -> Item:
-    """`given` holds boxes from another file. They cut a map, or else label its rows in order."""
+    """An image's objects. Boxes `given` by another file pool a map, or follow the rows' order."""
     if item is None or (
         given is not None and not len(given["boxes"]) and item["features"].ndim > 2
     ):
@@ -66,8 +67,8 @@ def _objects(item: Item | None, given: Item | None, where: str) -> Item:
     return {f"object_{name}": array for name, array in item.items()} if count else {}
 
 
-class _Uniform:
-    """Holds all images of one source to the first's arrays, widths and types."""
+class _ConsistencyCheck:
+    """Checks that every image has the same arrays, widths and types as the first."""
 
     def __init__(self, located: Located) -> None:
         self._path = located.source.path
@@ -78,7 +79,9 @@ class _Uniform:
         if not rows:
             return rows
         shapes = {name: array.shape[1:] for name, array in rows.items()}
-        self._first = first, expected, like = self._first or (image, shapes, rows)
+        if self._first is None:
+            self._first = (image, shapes, rows)
+        first, expected, like = self._first
         if shapes != expected or not all(
             np.can_cast(rows[name].dtype, like[name].dtype, "same_kind") for name in rows
         ):
@@ -112,27 +115,27 @@ def _describe(rows: Item) -> str:
 def vector_rows(
     located: Located, records: Sequence[Record], order: Sequence[int]
 ) -> Iterator[Item]:
-    uniform = _Uniform(located)
+    check = _ConsistencyCheck(located)
     for index in order:
         image, item = records[index].id, located.item(index)
         assert item is not None
         with np.errstate(all="ignore"):
-            rows = uniform(_vector(item, f"{image} in {located.source.path}"), image)
+            rows = check(_vector(item, f"{image} in {located.source.path}"), image)
         yield rows
-    uniform.finish()
+    check.finish()
 
 
 def object_rows(
     located: Located, boxes: Boxes | None, records: Sequence[Record], order: Sequence[int]
 ) -> Iterator[Item]:
-    uniform, total = _Uniform(located), 0
+    check, total = _ConsistencyCheck(located), 0
     yield {"object_offsets": np.zeros(1, np.int64)}
     for index in order:
         image = records[index].id
         with np.errstate(all="ignore"):
             given = boxes.of_record(index) if boxes else None
             found = _objects(located.item(index), given, f"{image} in {located.source.path}")
-            rows = uniform(found, image)
+            rows = check(found, image)
         total += len(rows.get("object_features", ()))
         yield rows | {"object_offsets": np.array([total], np.int64)}
-    uniform.finish()
+    check.finish()

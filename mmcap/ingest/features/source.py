@@ -1,4 +1,4 @@
-"""What every feature file looks like once it is open."""
+"""The common interface of an open feature file."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ from mmcap.data.objects import Item
 
 
 @dataclass(frozen=True)
-class Source:
+class FeatureFile:
     """Rows that are read one at a time. `names` has each row's image, if the file says."""
 
     path: Path
@@ -27,7 +27,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Context:
+class OpenContext:
     """What opening a file may need."""
 
     stack: ExitStack  # closes the files
@@ -38,7 +38,7 @@ class Context:
 
 
 def check_features(array: Any, where: object, axes: range) -> None:
-    limits.check_shape((1,) * (1 in axes) + tuple(array.shape), where)
+    limits.check_shape((1, *array.shape) if 1 in axes else array.shape, where)
     if array.ndim not in axes or 0 in array.shape[-1:] or array.dtype.kind not in "fiu":
         raise MmcapError(
             f"{where} holds {array.dtype} of shape {array.shape}. Each image needs numbers: a "
@@ -46,7 +46,7 @@ def check_features(array: Any, where: object, axes: range) -> None:
         )
 
 
-def of_arrays(path: Path, arrays: Mapping[str, Any], names: list[str] | None = None) -> Source:
+def of_arrays(path: Path, arrays: Mapping[str, Any], names: list[str] | None = None) -> FeatureFile:
     """The rows of arrays, or HDF5 data sets, of one length."""
     check_features(arrays["features"], path, range(2, 5))
     count = len(arrays["features"])
@@ -59,11 +59,11 @@ def of_arrays(path: Path, arrays: Mapping[str, Any], names: list[str] | None = N
         with reading(path, "an array"):
             return {name: np.asarray(array[rows]) for name, array in arrays.items()}
 
-    source = Source(path, count, read, None, read if arrays["features"].ndim == 2 else None)
+    source = FeatureFile(path, count, read, None, read if arrays["features"].ndim == 2 else None)
     return source if names is None else with_names(source, names, "its list of ids")
 
 
-def with_names(source: Source, names: list[str], origin: object) -> Source:
+def with_names(source: FeatureFile, names: list[str], origin: object) -> FeatureFile:
     if len(names) != source.count:
         raise MmcapError(
             f"{source.path} has {source.count:,} rows but {origin} lists {len(names):,} images. "

@@ -13,7 +13,7 @@ from mmcap.base import limits
 from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError
 from mmcap.data.objects import Item
-from mmcap.ingest.features.source import Context, Source
+from mmcap.ingest.features.source import FeatureFile, OpenContext
 
 
 class _Place(NamedTuple):
@@ -60,7 +60,7 @@ def _index(path: Path, file: IO[bytes]) -> Iterator[_Place]:
             yield _Place(*place, 0, str(error)[:100])
 
 
-def open_shards(origin: Path, shards: Sequence[Path], context: Context) -> Source:
+def open_shards(origin: Path, shards: Sequence[Path], context: OpenContext) -> FeatureFile:
     places = [
         place
         for path in shards
@@ -82,4 +82,4 @@ def open_shards(origin: Path, shards: Sequence[Path], context: Context) -> Sourc
         whole[row].file.seek(whole[row].offset)
         return _parse(whole[row].file.readline())
 
-    return Source(origin, len(whole), read, [place.image for place in whole])
+    return FeatureFile(origin, len(whole), read, [place.image for place in whole])

@@ -10,7 +10,7 @@ from mmcap.data.names import split_name
 
 _SHARD_NAME = re.compile(r"(\w+)-\d{5}-of-\d{5}\b.*")  # as Hugging Face names them
 _SPLIT_WORD = re.compile(
-    r"(?<![a-z])(train(?:ing)?|restval|val(?:id(?:ation)?)?|dev|test(?:ing)?)(?![a-z])"
+    r"(?<![a-z])(train(?:ing)?|restval|val(?:id(?:ation)?)?|dev|eval|test(?:ing)?)(?![a-z])"
 )
 
 

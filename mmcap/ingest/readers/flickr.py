@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mmcap.base.console import note
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import listing, read_names, read_raw_lines
+from mmcap.base.files import listing, read_names, split_lines
 from mmcap.data.names import split_name
 from mmcap.ingest.readers import table_file
 from mmcap.ingest.readers.finding import one_file
@@ -54,12 +54,12 @@ def _find_splits(folder: Path) -> dict[str, Path]:
 
 def read(path: Path, options: ReadOptions) -> Corpus:
     file = one_file(path, FILES, "Flickr8k.token.txt or captions.txt")
-    raw_lines = read_raw_lines(file, options.encoding)
-    lines = [line.strip() for line in raw_lines]
+    text = table_file.read_table_text(file, options.encoding)
+    lines = [line.strip() for line in split_lines(text, file)]
     if any(map(_NUMBERED.match, lines[:100])):
         corpus = Corpus(_read_tokens(file, lines, options.language), disorder=None)
     else:
-        corpus = corpus_of(table_file.rows_of_lines(file, raw_lines), options)
+        corpus = corpus_of(table_file.rows_of_text(file, text), options)
     lists = {
         split: (list_file, read_names(list_file, options.encoding))
         for split, list_file in _find_splits(file.parent).items()

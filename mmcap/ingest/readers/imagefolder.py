@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from mmcap.base.errors import MmcapError
 from mmcap.ingest.readers import parquet, table_file
-from mmcap.ingest.readers.finding import check_folder, files_below, relative_name, split_in
-from mmcap.ingest.readers.rows import Row, corpus_of
+from mmcap.ingest.readers.finding import check_folder, files_below, relative_name
+from mmcap.ingest.readers.rows import Row, corpus_of, with_folder_splits
 from mmcap.ingest.records import Corpus, ReadOptions
 from mmcap.ingest.shards import is_parquet
 
@@ -33,8 +33,4 @@ def read(path: Path, options: ReadOptions) -> Corpus:
     if len({file.parent for file in files}) < len(files):
         raise MmcapError(f"a folder in {path} has several metadata files. Keep one in each.")
     rows = [row for file in files for row in _rows(file, path, options.encoding)]
-    splits = [row.split or split_in(str(PurePosixPath(str(row.image)).parent)) for row in rows]
-    # One table at the top may list images in any folders, which need not be splits.
-    if all(splits) or files[0].parent != path or len(files) > 1:
-        rows = [row._replace(split=split or "") for row, split in zip(rows, splits, strict=True)]
-    return corpus_of(rows, options, ordered=len(files) == 1)
+    return corpus_of(with_folder_splits(rows, path), options, ordered=len(files) == 1)

@@ -35,12 +35,21 @@ def _columns_of(content: Any) -> Columns | None:
     return columns
 
 
-def parse_objects(path: Path, entries: Iterable[Entry], quiet: bool = False) -> Iterator[Row]:
-    """A row for each object. Unless `quiet`, a note names the keys that are not read."""
+def _is_coco_result(content: Any) -> bool:
+    return (
+        isinstance(content, dict) and "image_id" in content and type(content.get("caption")) is str
+    )
+
+
+def _parse_objects(path: Path, entries: Iterable[Entry], as_results: bool) -> Iterator[Row]:
+    """A row for each object. Results may have any other keys."""
     for number, (where, content) in enumerate(entries):
+        if as_results and _is_coco_result(content):
+            yield Row(where, image_id(content["image_id"], where), [content["caption"]])
+            continue
         if (columns := _columns_of(content)) is None:
             raise MmcapError(f'{where}: expected {{"image": ..., "caption": ...}}.')
-        if not quiet and (number == 0 or not columns.captions):
+        if not as_results and (number == 0 or not columns.captions):
             note_unread(path, list(content), columns)
         yield parse_row(where, list(content.values()), columns)
 
@@ -76,20 +85,28 @@ def published_format(content: Any) -> str | None:
     return "karpathy" if has("images", "sentences") else None
 
 
-def _keyed_rows(path: Path, content: dict[str, Any], quiet: bool) -> Iterator[Row]:
+def _keyed_rows(path: Path, content: dict[str, Any], as_results: bool) -> Iterator[Row]:
     groups = {key: value for key, value in content.items() if _holds_rows(key, value)}
     if groups and all(map(split_in, groups)):
         for key, objects in groups.items():
-            for row in parse_objects(path, _numbered(f"{path}, {key}", objects), quiet):
+            for row in _parse_objects(path, _numbered(f"{path}, {key}", objects), as_results):
                 yield row._replace(split=row.split or split_name(key))
     elif len(groups) == 1:  # as in {"data": [rows]}
-        yield from parse_objects(path, _numbered(path, *groups.values()), quiet)
+        yield from _parse_objects(path, _numbered(path, *groups.values()), as_results)
     elif groups or (content and all(split_name(k) in ("train", "val", "test") for k in content)):
         raise MmcapError(f"{path} has the keys {some(content)}. It needs to be {_LAYOUTS}.")
     else:
         for key, value in content.items():
             where = f"{path}, key {key!r:.60}"
             yield Row(where, image_id(key, where), captions_in(value, where))
+
+
+def _coco_captions(path: Path, content: dict[str, Any]) -> Iterator[Row]:
+    """The annotations of a COCO captions file, in the order of its images."""
+    images = content["images"] if isinstance(content.get("images"), list) else []
+    places = {str(one.get("id")): n for n, one in enumerate(images) if isinstance(one, dict)}
+    found = _parse_objects(path, _numbered(path, content["annotations"]), as_results=True)
+    return iter(sorted(found, key=lambda row: places.get(str(row.image), len(images))))
 
 
 def rows(path: Path, text: str, *, as_results: bool = False) -> Iterator[Row]:
@@ -102,18 +119,18 @@ def rows(path: Path, text: str, *, as_results: bool = False) -> Iterator[Row]:
         lines = enumerate(split_lines(text, path), 1)
         places = ((f"{path}, line {number}", line) for number, line in lines if line.strip())
         objects = ((where, parse_json(line, where)) for where, line in places)
-        return parse_objects(path, objects, as_results)
+        return _parse_objects(path, objects, as_results)
     where = f"{path}, line 1" if is_json_lines else str(path)
     content = parse_json(text, where) if start else []
     if isinstance(content, list):
-        return parse_objects(path, _numbered(path, content), as_results)
+        return _parse_objects(path, _numbered(path, content), as_results)
     if not isinstance(content, dict):
         raise MmcapError(f"{path} holds a single value. It needs to be {_LAYOUTS}.")
     if as_results and isinstance(content.get("annotations"), list):
-        return parse_objects(path, _numbered(path, content["annotations"]), quiet=True)
+        return _coco_captions(path, content)
     if format := published_format(content):
         raise MmcapError(f"{path} is in the {format} format. Name that instead of `table`.")
     if _columns_of(content) and not any(_holds_rows(*item) for item in content.items()):
-        return parse_objects(path, [(where, content)], as_results)
+        return _parse_objects(path, [(where, content)], as_results)
     _refuse_repeated_keys(path, text)
     return _keyed_rows(path, content, as_results)

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmcap.base.console import note
+from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError, some
 from mmcap.data.names import ImageId, language_code, split_name
 from mmcap.ingest.readers.cells import captions_in
 from mmcap.ingest.readers.columns import Columns
+from mmcap.ingest.readers.finding import split_in
 from mmcap.ingest.records import Corpus, ReadOptions, Record
 
 
@@ -59,6 +60,21 @@ def note_unread(path: Path, headings: Sequence[str], columns: Columns) -> None:
         )
     if unread:
         note(f"{path.name}: did not read the columns {some(unread, 10)}")
+
+
+def with_folder_splits(rows: list[Row], root: Path) -> list[Row]:
+    """Take each image's split from its folder, if every image then has one."""
+    if any(row.split for row in rows):
+        return rows
+    splits = [split_in(str(row.image).rpartition("/")[0]) or "" for row in rows]
+    if all(splits):
+        return [row._replace(split=split) for row, split in zip(rows, splits, strict=True)]
+    if any(splits):  # a folder named train may just as well hold photographs of trains
+        warn(
+            f"the folders in {root} were not taken as splits, because "
+            f"{rows[splits.index('')].image} is in none such as train, val or test"
+        )
+    return rows
 
 
 def corpus_of(rows: Iterable[Row], options: ReadOptions, *, ordered: bool = True) -> Corpus:

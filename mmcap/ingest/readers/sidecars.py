@@ -9,8 +9,8 @@ from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import decode_all, read_bytes
 from mmcap.ingest.readers.cells import captions_in
-from mmcap.ingest.readers.finding import check_folder, files_below, relative_name, split_in
-from mmcap.ingest.readers.rows import Row, corpus_of
+from mmcap.ingest.readers.finding import check_folder, files_below, relative_name
+from mmcap.ingest.readers.rows import Row, corpus_of, with_folder_splits
 from mmcap.ingest.records import IMAGE_EXTENSION, Corpus, ReadOptions
 
 _SUFFIXES = (".txt", ".caption")
@@ -73,6 +73,5 @@ def read(path: Path, options: ReadOptions) -> Corpus:
     for image in images:
         name = relative_name(image, path)
         own_captions = captions[pairs[image][0]] if image in pairs else []
-        split = split_in(name.rpartition("/")[0]) or ""
-        rows.append(Row(str(path), name, own_captions, split=split))
-    return corpus_of(rows, options, ordered=False)
+        rows.append(Row(str(path), name, own_captions))
+    return corpus_of(with_folder_splits(rows, path), options, ordered=False)

@@ -8,15 +8,19 @@ from mmcap.ingest.readers import delimited, json_table, kaggle
 from mmcap.ingest.readers.rows import Row
 
 
-def rows(path: Path, encoding: str | None) -> Iterator[Row]:
-    is_json = suffix_of(path) in json_table.SUFFIXES
-    text = read_text(path, encoding, has_lines=not is_json)
-    if is_json or text.lstrip().startswith("{"):
+def read_table_text(path: Path, encoding: str | None) -> str:
+    """JSON may be one long line. Any other file is refused early if it has such a line."""
+    return read_text(path, encoding, has_lines=suffix_of(path) not in json_table.SUFFIXES)
+
+
+def rows_of_text(path: Path, text: str) -> Iterator[Row]:
+    if suffix_of(path) in json_table.SUFFIXES or text.lstrip().startswith("{"):
         return json_table.rows(path, text)
-    return rows_of_lines(path, split_lines(text, path))
-
-
-def rows_of_lines(path: Path, lines: list[str]) -> Iterator[Row]:
+    lines = split_lines(text, path)
     if kaggle.is_flickr30k(lines):
         return kaggle.flickr30k_rows(path, lines)
     return delimited.rows(path, lines)
+
+
+def rows(path: Path, encoding: str | None) -> Iterator[Row]:
+    return rows_of_text(path, read_table_text(path, encoding))
