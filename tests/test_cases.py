@@ -84,6 +84,7 @@ def test_a_named_encoding_is_read_without_a_warning(prepare, capsys, name, encod
         ("chinese-gbk.csv", None, r"chinese-gbk\.csv.*--encoding"),
         ("badbyte.csv", "utf-8", r"badbyte\.csv is not text in"),
         ("czech.csv", "czech", "unknown encoding 'czech'"),
+        ("czech.csv", "iso-2022-jp", "cannot be told from UTF-8"),
         ("czech.csv", "base64", "unknown encoding 'base64'"),
     ],
 )

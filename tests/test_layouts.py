@@ -1,5 +1,6 @@
 """Image folders, text files beside images, tars, Parquet and the layouts of JSON."""
 
+import csv
 import json
 import subprocess
 import sys
@@ -110,7 +111,7 @@ def test_text_files_beside_images_report_what_is_unclear(tmp_path, capsys):
     assert captions(tmp_path) == {"a.jpg": ["a bär", "a dog"], "b.png": ["ein Bär"], "c.jpg": []}
     said = capsys.readouterr().err
     assert said.count("--encoding") == 1
-    assert all(part in said for part in ("each line of", "d.txt", "1 photographs have no text"))
+    assert all(part in said for part in ("each line of", "d.txt", "have no caption: c.jpg"))
 
 
 def test_folders_are_splits_only_if_every_image_is_in_one(tmp_path, capsys):
@@ -191,8 +192,12 @@ def test_two_stray_quotation_marks_do_not_join_two_images(tmp_path):
     assert captions(file) == {"a.jpg": ['"Stop it says'], "b.jpg": ['It says stop"']}
 
 
-def test_kaggles_flickr30k_is_repaired_when_it_is_named_as_a_table(tmp_path):
+@pytest.mark.parametrize("quoted", [False, True])
+def test_kaggles_flickr30k_is_repaired_when_it_is_named_as_a_table(tmp_path, quoted):
     file = formats.kaggle30k(tmp_path) / "results.csv"
+    if quoted:
+        rows = [line.split("|") for line in file.read_text(encoding="utf-8").splitlines()]
+        write_csv(file, rows, delimiter="|", quoting=csv.QUOTE_ALL)
     assert captions(file) == {name: [text] for name, text in formats.TEXTS.items()}
 
 
@@ -273,3 +278,22 @@ mmcap.prepare("tfds", sys.argv[2] + "/tfds", sys.argv[2] + "/back")
 assert settings() == before
 """
     run_python(program, data, tmp_path)
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1254"])
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, capsys, encoding):
+    text = "廊躲拣焊" * 40  # rare characters, which look less like language than their mojibake
+    rows = [
+        {"image": "a.jpg", "caption": text},
+        *({"image": n, "caption": "A tin."} for n in range(9)),
+    ]
+    file = write(tmp_path / "t.json", json.dumps(rows, ensure_ascii=False))
+    assert captions(file, encoding=encoding)["a.jpg"] == [text]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("row", [{"image": "a.jpg"}, {"image": "a.jpg", "caption": None}])
+def test_a_row_without_a_caption_is_reported(tmp_path, capsys, row):
+    file = write(tmp_path / "t.json", [{"image": "a.jpg", "caption": "a dog"}, row])
+    assert captions(file) == {"a.jpg": ["a dog"]}
+    assert "1 rows or images have no caption: a.jpg" in capsys.readouterr().err

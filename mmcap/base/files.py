@@ -69,6 +69,8 @@ def encoding_name(encoding: str) -> str:
     with suppress(LookupError, ValueError):
         name = iana_name(codecs.lookup(encoding).name.removesuffix("-sig"), strict=False)
         b" ".decode(name, "ignore")  # this refuses codecs that are not for text, such as base64
+        if name.startswith(("iso2022", "hz", "utf_7")):
+            raise MmcapError(f"{encoding} cannot be told from UTF-8. Convert the file to UTF-8.")
         if name in IANA_SUPPORTED:
             return name
     raise MmcapError(f"unknown encoding {encoding!r}. Use a name such as cp1250, gbk or shift_jis.")
@@ -82,14 +84,17 @@ def decode(
     Unicode is always a candidate, because one command often reads files from several sources.
     """
     legacy = encoding_name(encoding or "cp1252")
-    # Left to choose among all encodings, the library misreads short files.
-    match = from_bytes(
+    # Left to choose among all encodings, the library misreads short files. Without a threshold
+    # it reports each candidate that can decode the bytes, however odd the text looks.
+    matches = from_bytes(
         raw,
         cp_isolation=["utf_8", "utf_16", legacy],
-        threshold=math.inf if encoding else 1.0,
+        threshold=math.inf,
         preemptive_behaviour=False,
-    ).best()
-    if match is None:
+    )
+    match = min(matches, key=lambda match: not match.encoding.startswith("utf"), default=None)
+    # Windows-1252 is only a guess, so it is refused if the library finds the result garbled.
+    if match is None or (not encoding and match.encoding == legacy and match.chaos >= 1):
         tried = some(dict.fromkeys(["utf_8", "utf_16", legacy]))
         raise MmcapError(f"{origin} is not text in any of {tried}. {advice}")
     return str(match), match.encoding

@@ -7,6 +7,7 @@ from pathlib import Path
 from mmcap.base.console import note
 from mmcap.ingest.readers import delimited
 from mmcap.ingest.readers.columns import simplified
+from mmcap.ingest.readers.csv_cells import split_leniently
 from mmcap.ingest.readers.rows import Row
 
 
@@ -21,11 +22,11 @@ def flickr30k_rows(path: Path, lines: Sequence[str]) -> Iterator[Row]:
     """Restore the separator that one row lacks after the caption's number, and read the table."""
     layout = delimited.find_layout(lines)
     assert layout is not None
-    edge, repaired = re.escape(layout.delimiter), list(lines)
-    broken = re.compile(rf'([^{edge}]+){edge} *("?)(\d+) +([^{edge}\s].*?)[{edge}\s]*')
+    repaired = list(lines)
     for row in range(layout.first_row, len(lines)):
-        if match := broken.fullmatch(lines[row]):
-            image, quote, number, caption = match.groups()
-            repaired[row] = layout.delimiter.join([image, number, quote + caption])
+        _, cells = next(split_leniently([lines[row]], layout.delimiter))
+        if len(cells) > 1 and not any(cells[2:3]) and re.match(r"\d+\s", cells[1]):
+            cells = [cells[0], *cells[1].split(maxsplit=1), *cells[3:]]
+            repaired[row] = layout.delimiter.join('"' + x.replace('"', '""') + '"' for x in cells)
             note(f"{path}, line {row + 1}: took the caption from the cell of its number")
     return delimited.rows(path, repaired)

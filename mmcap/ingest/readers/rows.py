@@ -82,6 +82,9 @@ def corpus_of(rows: Iterable[Row], options: ReadOptions, *, ordered: bool = True
     rows = list(rows)
     splits = {str(row.image): row.split for row in rows if row.split}
     has_languages = any(row.language for row in rows)
+    lacking = [row.image for row in rows if not row.captions]
+    if 0 < len(lacking) < len(rows):
+        note(f"{len(lacking):,} rows or images have no caption: {some(lacking, 3)}")
     records: dict[tuple[str, str | None], Record] = {}
     for row in rows:
         split = row.split or splits.get(str(row.image))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mmcap.base import limits
-from mmcap.base.console import note, warn
+from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import decode_all, read_bytes
 from mmcap.ingest.readers.cells import captions_in
@@ -66,11 +66,8 @@ def read(path: Path, options: ReadOptions) -> Corpus:
     captions = captions_of(contents, options.encoding)
     if spare := [file for file in files if file.suffix.lower() in _SUFFIXES and file not in texts]:
         warn(f"did not read {some(spare, 3)}: no photograph has the same name")
-    images = list(filter(_is_image, files))
-    if lacking := [image for image in images if image not in pairs]:
-        note(f"{len(lacking):,} photographs have no text file: {some(lacking, 3)}")
     rows = []
-    for image in images:
+    for image in filter(_is_image, files):
         name = relative_name(image, path)
         own_captions = captions[pairs[image][0]] if image in pairs else []
         rows.append(Row(str(path), name, own_captions))

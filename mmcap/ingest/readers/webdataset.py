@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmcap.base import limits
 from mmcap.base.console import note
-from mmcap.base.errors import MmcapError, some
+from mmcap.base.errors import MmcapError
 from mmcap.base.files import decode_all, parse_json
 from mmcap.ingest import shards
 from mmcap.ingest.readers.columns import find_columns
@@ -61,6 +61,6 @@ def read(path: Path, options: ReadOptions) -> Corpus:
     if not (files := shards.shards_in(path, shards.is_tar)):
         raise MmcapError(f"found no .tar, .tar.gz or .tgz file at {path}.")
     rows = [row for file in files for row in _rows(file, path, options.encoding)]
-    if lacking := [row.image for row in rows if not row.captions]:
-        note(f"{len(lacking):,} photographs have no caption in a .txt or .json: {some(lacking, 3)}")
+    if rows and not any(row.captions for row in rows):
+        note(f"found no caption in {path}: a sample needs a .txt file, or `caption` in its .json")
     return corpus_of(rows, options, ordered=False)
