@@ -176,3 +176,14 @@ def test_captions_that_look_like_a_table_can_be_named_as_lines(tmp_path):
 def test_coco_results_may_have_any_other_keys(tmp_path):
     entry = {"image_id": 7, "caption": "['a']", "captions": ["b"], "image": {}, "split": 1}
     assert read_entries(write(tmp_path / "out.json", [entry])) == [(7, "['a']")]
+
+
+def test_ids_in_a_results_file_are_never_scored_as_words(tmp_path):
+    references = write(tmp_path / "captions.csv", ["image,caption", "1.jpg,a dog", "2.jpg,a cat"])
+    printed = write(tmp_path / "out.txt", ["photos/2.jpg\ta cat", "photos/1.jpg\ta dog"])
+    assert mmcap.score(printed, references)["rouge_l"] == 100
+    assert mmcap.score(write(tmp_path / "a.csv", ["a dog", "a cat"]), references)["rouge_l"] == 100
+    with pytest.raises(MmcapError, match="no row of headings"):
+        mmcap.score(write(tmp_path / "b.csv", ["2,a cat", "1,a dog"]), references)
+    with pytest.raises(MmcapError, match="has the columns id, output"):
+        mmcap.score(write(tmp_path / "c.csv", ["id,output", "1,a dog"]), references)

@@ -12,7 +12,6 @@ from mmcap.base import limits
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import (
     Snapshot,
-    read_lines,
     read_raw_lines,
     read_text,
     suffix_of,
@@ -23,10 +22,13 @@ from mmcap.base.tables import as_csv
 from mmcap.data.names import ImageId
 from mmcap.ingest.readers import delimited, json_table
 from mmcap.ingest.readers.rows import Row
+from mmcap.ingest.records import IMAGE_EXTENSION
 
 Entry = tuple[ImageId, str]
 
 _DELIMITED = (".csv", ".tsv")
+_NAME_AND_CAPTION = re.compile(rf"[^\t]+{IMAGE_EXTENSION}\t")  # as `mmcap caption` prints them
+_NUMBER_AND_CAPTION = re.compile(r'"?\d+"?[\t,;|]')
 # `as_csv` puts an apostrophe before a cell that a spreadsheet would take for a formula.
 _ESCAPED = re.compile(r"'+(\s*[-+=@]|[\t\r])")
 
@@ -112,15 +114,26 @@ def _from_rows(path: Path, rows: Iterable[Row]) -> Results:
     return Results(ids, captions, (languages.pop() or None) if len(languages) == 1 else None)
 
 
+def _is_table(path: Path, lines: Sequence[str]) -> bool:
+    """Whether the lines hold ids as well as captions."""
+    filled = [line for line in lines if line.strip()]
+    if not filled:
+        return False
+    if suffix_of(path) not in _DELIMITED:
+        return all(map(_NAME_AND_CAPTION.match, filled))
+    layout = delimited.find_layout(lines)
+    if layout and (layout.columns.captions or len(layout.headings) > 1):
+        return True
+    return all(map(_NUMBER_AND_CAPTION.match, filled))
+
+
 def read_results(path: Path, encoding: str | None = None) -> Results:
-    """Read what `write_results` or `mmcap caption --json` wrote, or any table of captions."""
+    """Read what `write_results` or `mmcap caption` wrote, or any table of captions."""
     if is_json(path):
         text = read_text(path, encoding)
         return _from_rows(path, json_table.rows(path, text, as_results=True))
-    if suffix_of(path) not in _DELIMITED:
-        return Results(None, read_lines(path, encoding))
     lines = read_raw_lines(path, encoding)
-    if not delimited.has_captions(lines):
+    if not _is_table(path, lines):
         return Results(None, [line.strip() for line in lines])
     ids, captions, lang = _from_rows(path, delimited.rows(path, lines))
     return Results(list(map(_unescape, ids or ())), list(map(_unescape, captions)), lang)
