@@ -98,7 +98,7 @@ def _check_one_each(source: FeatureFile, rows: list[list[int]], records: Sequenc
     if missing := [record.id for record, own in pairs if not own]:
         raise MmcapError(
             f"{source.path} has no features for {len(missing):,} of {len(records):,} images: "
-            f"{some(missing)}. Its names look like {some(source.names or [], 1)!r}. Names in "
+            f"{some(missing)}. Its names look like {some((source.names or [])[:1])!r}. Names in "
             "different folders never match. Extract those images, or take them out of the splits."
         )
 

@@ -88,9 +88,10 @@ def published_format(content: Any) -> str | None:
 def _keyed_rows(path: Path, content: dict[str, Any], as_results: bool) -> Iterator[Row]:
     groups = {key: value for key, value in content.items() if _holds_rows(key, value)}
     if groups and all(map(split_in, groups)):
-        for key, objects in groups.items():
-            for row in _parse_objects(path, _numbered(f"{path}, {key}", objects), as_results):
-                yield row._replace(split=row.split or split_name(key))
+        entries = (one for key in groups for one in _numbered(f"{path}, {key}", groups[key]))
+        splits = (split_name(key) for key in groups for _ in groups[key])
+        for row, split in zip(_parse_objects(path, entries, as_results), splits, strict=True):
+            yield row._replace(split=row.split or split)
     elif len(groups) == 1:  # as in {"data": [rows]}
         yield from _parse_objects(path, _numbered(path, *groups.values()), as_results)
     elif groups or (content and all(split_name(k) in ("train", "val", "test") for k in content)):
