@@ -1,26 +1,20 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import mmcap
 from mmcap.cli import options
-from mmcap.cli.output import print_scores
+from mmcap.cli.output import print_score_rows, print_scores
 
 
+@options.decoding("output")
 def command(
     run: options.Runs,
     split: options.Split,
     data: options.OtherData = None,
     lang: options.Lang = None,
     without: options.Without = None,
-    beam: options.Beam = None,
-    length_penalty: options.LengthPenalty = None,
-    no_repeat: options.NoRepeat = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    seed: options.Seed = None,
-    batch_size: options.BatchSize = None,
     shuffle: Annotated[
         str | None, Option(help="A control: give each image another's image or source.")
     ] = None,
@@ -28,36 +22,40 @@ def command(
         float | None, Option(help="A control: hide this share of the source words.")
     ] = None,
     metrics: options.Metrics = None,
+    tokenizer: options.Tokenizer = None,
+    intervals: options.Intervals = False,
     lowercase: options.Lowercase = False,
     idf: options.Idf = None,
     paraphrases: options.Paraphrases = None,
     out: Annotated[Path | None, Option(help="Also write the captions here.")] = None,
     per_image: options.PerImage = None,
+    checkpoint: Annotated[
+        str, Option(help="The weights to use: best, last, an epoch, or all for a row each.")
+    ] = "best",
     overwrite: options.Overwrite = False,
     json: options.Json = False,
+    **decoding: Any,
 ) -> None:
-    """Caption a split with a run's best checkpoint, and score it."""
+    """Caption a split with a run, and score it."""
     scores = mmcap.evaluate(
         run,
         split,
         data=data,
         lang=lang,
         without=without,
-        beam=beam,
-        length_penalty=length_penalty,
-        no_repeat=no_repeat,
-        temperature=temperature,
-        top_k=top_k,
-        seed=seed,
-        batch_size=batch_size,
         shuffle=shuffle,
         mask_source=mask_source,
         metrics=metrics,
+        tokenizer=tokenizer,
+        intervals=intervals,
         lowercase=lowercase,
         idf=idf,
         paraphrases=paraphrases,
         out=out,
         per_image=per_image,
+        checkpoint=checkpoint,
         overwrite=overwrite,
+        **decoding,
     )
-    print_scores(scores, json, required=metrics is not None)
+    show = print_score_rows if isinstance(scores, list) else print_scores
+    show(scores, json, required=metrics is not None)

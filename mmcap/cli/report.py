@@ -19,11 +19,12 @@ def command(
     ] = None,
     metrics: options.Metrics = None,
     sentence_metric: Annotated[str, Option(help="Ranks single captions.")] = "cider",
-    beam: options.Beam = None,
+    beam: Annotated[int | None, Option(help="The beam width. Default: each run's.")] = None,
     seed: Annotated[int, Option(min=0, help="Picks the images that are shown.")] = 0,
     assets: Annotated[
         Path | None, Option(help="A folder for the figures (SVG, PDF) and tables (CSV, LaTeX).")
     ] = None,
+    checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Write one self-contained page with scores, curves, examples and attention."""
@@ -40,6 +41,7 @@ def command(
         beam=beam,
         seed=seed,
         assets=assets,
+        checkpoint=checkpoint,
         overwrite=overwrite,
     )
     print(f"wrote {out}")

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from io import StringIO
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_origin, get_type_hints
 
 from ruamel.yaml import YAML
 
 from mmcap.base.errors import MmcapError, unknown
 from mmcap.base.files import PathLike, shipped_folder
-from mmcap.base.schema import validate
+from mmcap.base.schema import InvalidKeyError, validate
 from mmcap.base.yaml_files import parse_yaml, read_yaml
-from mmcap.config.keys import Config, ModelConfig, flatten
+from mmcap.config.effects import flatten
+from mmcap.config.keys import Config
+from mmcap.config.models import config_class
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
@@ -60,24 +62,28 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 def from_keys(keys: Mapping[str, Any], origin: object) -> Config:
     """Build a config from dotted keys."""
-    kinds = {model().kind: model() for model in get_args(ModelConfig)}
     kind = str(keys.get("model.kind", Config().model.kind)).lower()
-    if kind not in kinds:
-        raise unknown("model.kind", kind, kinds)
-    valid = flatten(Config(model=kinds[kind]))
-    tree: dict[str, Any] = {"model": {"kind": kind}}
+    model = config_class(kind, origin)
+    valid, types = flatten(Config(model=model())), get_type_hints(model)
+    tree: dict[str, Any] = {"model": {}}
     for key, value in keys.items():
         if key not in valid:
-            raise MmcapError(f"{origin}: {unknown('key', key, valid)}")
+            raise InvalidKeyError(origin, key, str(unknown("key", key, valid)))
         section, _, name = key.rpartition(".")
-        if section:  # where any text is a keyword or a language code
-            tree.setdefault(section, {})[name] = value.lower() if type(value) is str else value
-        else:
+        # Text in a section is a keyword or a language code. Only a plugin's key can be free text.
+        is_keyword = section != "model" or get_origin(types[name]) is Literal
+        if not section:
             tree[name] = value
+        elif type(value) is str and is_keyword:
+            tree.setdefault(section, {})[name] = value.lower()
+        else:
+            tree.setdefault(section, {})[name] = value
+    tree["model"] = validate(model, tree["model"] | {"kind": kind}, origin, "model")
     return validate(Config, tree, origin)
 
 
-def _read_keys(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+def _read_layers(path: Path, heirs: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Any]]]:
+    """The keys of a config and of each `base` below it, the deepest base first."""
     if path.resolve() in heirs:
         raise MmcapError(f"{path} is its own base. Remove one `base:` line.")
     keys = dotted(read_yaml(path))
@@ -85,13 +91,19 @@ def _read_keys(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
     if isinstance(source, str) and (path.parent / source).is_file():
         keys["source_model"] = str((path.parent / source).resolve())
     if (base := keys.pop("base", None)) is None:
-        return keys
-    return _read_keys(locate(str(base), path.parent), (*heirs, path.resolve())) | keys
+        return [(path, keys)]
+    return [*_read_layers(locate(str(base), path.parent), (*heirs, path.resolve())), (path, keys)]
 
 
 def load_config(name: PathLike, overrides: Overrides = ()) -> Config:
     """Read a config over its `base`, if it names one, and apply the overrides."""
-    return from_keys(_read_keys(locate(name)) | parse_overrides(overrides), name)
+    layers = [*_read_layers(locate(name)), ("the overrides", parse_overrides(overrides))]
+    origins = {key: origin for origin, keys in layers for key in keys}
+    try:
+        return from_keys({key: x for _, keys in layers for key, x in keys.items()}, name)
+    except InvalidKeyError as error:
+        key = ".".join(error.key.split(".")[:2])  # without a place within a list
+        raise InvalidKeyError(origins.get(key, name), key, error.fault) from error
 
 
 def to_yaml(config: Config) -> str:

@@ -1,7 +1,6 @@
 """Checkpoints, through Orbax. They hold host arrays, so they load on any number of devices."""
 
 import json
-import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +15,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from mmcap.base import hosts
-from mmcap.base.console import warn
+from mmcap.base.console import quiet_logger, warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import read_json
 from mmcap.base.schema import validate
+from mmcap.runs.array_handler import array_handler
 from mmcap.runs.history import History, Progress, best_epoch, check_history
 
 T = TypeVar("T")
@@ -40,13 +40,19 @@ class _Damaged(MmcapError):
 
 
 class _Keep:
-    """An Orbax preservation policy: the two latest checkpoints, and the best as each knows it."""
+    """An Orbax preservation policy.
 
-    def __init__(self, history: History) -> None:
-        self.best = {best_epoch(lines)["step"] for lines in (history, history[:-1]) if lines}
+    It keeps the two latest checkpoints, the best epoch as each of them knows it, and the last
+    epochs. Until the first epoch ends, it also keeps the weights that the run started from.
+    """
+
+    def __init__(self, history: History, epochs: int) -> None:
+        self._steps = {line["step"] for line in history[-epochs:]}
+        for lines in (history, history[:-1]):
+            self._steps.add(best_epoch(lines)["step"] if lines else 0)
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        kept = {*self.best, *sorted(checkpoint.step for checkpoint in checkpoints)[-2:]}
+        kept = {*self._steps, *sorted(checkpoint.step for checkpoint in checkpoints)[-2:]}
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
 
@@ -54,10 +60,6 @@ def _alone() -> Any:
     """Options that keep Orbax from waiting for other hosts."""
     host = jax.process_index()
     return ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-
-
-def _array_handler() -> Any:
-    return ocp.StandardCheckpointHandler(multiprocessing_options=_alone())
 
 
 def _checksum(item: Any) -> int:
@@ -77,15 +79,15 @@ def _progress_checksum(progress: Progress) -> int:
 class Checkpoints:
     """The checkpoints in one folder, each named by the number of train steps before it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, folder: Path, keep_epochs: int = 1) -> None:
+        self._folder, self.keep_epochs = folder.resolve(), keep_epochs
         self._damaged: set[int] = set()
-        logging.getLogger("absl").setLevel(logging.CRITICAL)
 
     @contextmanager
     def _reading(self, step: int) -> Iterator[None]:
         try:
-            yield
+            with quiet_logger("absl"):
+                yield
         except _Damaged:
             raise
         except Exception as error:  # Orbax and TensorStore raise all kinds, Exception included
@@ -106,17 +108,22 @@ class Checkpoints:
         expected = self._progress(step).checksums.get(item)
         with self._reading(step):
             # The handler is named here, so that nothing in the folder can choose one.
-            with ocp.Checkpointer(_array_handler(), multiprocessing_options=_alone()) as reader:
+            with ocp.Checkpointer(
+                array_handler(_alone()), multiprocessing_options=_alone()
+            ) as reader:
                 arrays = reader.restore(self._folder / str(step) / item)
             if expected not in (None, _checksum(arrays)):
                 raise ValueError(f"the checksum of its {item} is wrong")
             return arrays
 
+    def steps(self) -> list[int]:
+        """Orbax gives a checkpoint its bare number as a name only once it is whole."""
+        return [int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()]
+
     def _latest(self, read: Callable[[int], T]) -> T | None:
         """Read from the latest checkpoint that allows it, saying which were passed over."""
-        found = ocp.utils.checkpoint_steps(self._folder) if self._folder.is_dir() else []
         faults: dict[int, _Damaged] = {}
-        for step in sorted(set(found) - self._damaged, reverse=True):
+        for step in sorted(set(self.steps()) - self._damaged, reverse=True):
             try:
                 result = read(step)
             except _Damaged as error:
@@ -167,30 +174,33 @@ class Checkpoints:
             names = (self._folder / f"damaged-{step}-{n}" for n in count(1))
             (self._folder / str(step)).rename(next(name for name in names if not name.exists()))
 
+    @quiet_logger("absl")
     def save(self, step: int, params: Any, optimizer: Any, progress: Progress) -> None:
         """The checkpoint appears whole or not at all."""
         # As a flat list, so that the format does not depend on how optax nests its state.
-        params, optimizer = jax.device_get((params, {"leaves": jax.tree.leaves(optimizer)}))
+        params, optimizer = jax.tree.map(
+            np.asarray, (params, {"leaves": jax.tree.leaves(optimizer)})
+        )
         checksums = {
             "params": _checksum(params),
             "optimizer": _checksum(optimizer),
             "progress": _progress_checksum(progress),
         }
         items = ocp.args.Composite(
-            params=ocp.args.StandardSave(params),
-            optimizer=ocp.args.StandardSave(optimizer),
+            params=ocp.args.PyTreeSave(params),
+            optimizer=ocp.args.PyTreeSave(optimizer),
             progress=ocp.args.JsonSave(asdict(progress) | {"checksums": checksums}),
         )
         options = ocp.CheckpointManagerOptions(
             enable_async_checkpointing=False,
-            preservation_policy=_Keep(progress.history),
+            preservation_policy=_Keep(progress.history, self.keep_epochs),
             cleanup_tmp_directories=True,
             multiprocessing_options=_alone(),
             create=False,
         )
         handlers = {
-            "params": _array_handler(),
-            "optimizer": _array_handler(),
+            "params": array_handler(_alone()),
+            "optimizer": array_handler(_alone()),
             "progress": ocp.JsonCheckpointHandler(multiprocessing_options=_alone()),
         }
         try:

@@ -30,7 +30,7 @@ def feature_widths(inputs: frozenset[str], arrays: Mapping[str, np.ndarray]) -> 
 
 
 def _compare_statistics(run: Run, split: Split, inputs: frozenset[str]) -> None:
-    for name, known in run.marker.profiles.items():
+    for name, known in run.metadata.profiles.items():
         if name not in inputs:
             continue
         given, these = profile(split, name), f"the {name} features of {split.data.path}"
@@ -57,6 +57,12 @@ def check_features(run: Run, split: Split, inputs: frozenset[str]) -> None:
                 f"{run.path} was trained on {name} features of width {run.widths[name]}, and "
                 f"these have width {width}. Use features from the same extractor."
             )
+    had_images = ["shape of image" in one.summary for one in run.metadata.sets]
+    if "image" in inputs and "image" not in split.arrays and all(had_images):
+        warn(
+            f"{run.path} was trained on image vectors, and {split.data.path} has only objects, "
+            "whose mean stands in. Expect worse captions, or prepare it with --features."
+        )
     origin = split.data.origin
     ours, theirs, recipe = (
         run.extractor,

@@ -5,9 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike
-from mmcap.config.keys import DataConfig, flatten
+from mmcap.config.effects import flatten
+from mmcap.config.keys import DataConfig
 from mmcap.data import statistics
 from mmcap.data.store import MANIFEST, Dataset
 from mmcap.runs.history import best_epoch
@@ -17,6 +19,7 @@ from mmcap.runs.names import is_run, locate_run
 def _describe_data(
     data: Dataset, vocabularies: Mapping[str, Container[str]] | None, against: PathLike | None
 ) -> dict[str, Any]:
+    data.verify()
     splits = data.all_splits()
     sentences = {split.name: statistics.sentences_of(split) for split in splits}
     if vocabularies is None and "train" in sentences:
@@ -48,27 +51,32 @@ def _describe_data(
     }
 
 
-def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -> dict[str, Any]:
+def _describe_run(
+    path: Path, checkpoint: str | int, data: PathLike | None, against: PathLike | None
+) -> dict[str, Any]:
     # Imported here, so that looking at a data set does not wait for JAX.
     from mmcap.runs.run import Run
 
     run = Run(path)
     history = run.history()
+    trained = run.load(checkpoint) if history else None  # which checks its checksums
     vocabularies = dict.fromkeys((*run.config.targets, *run.config.languages), run.vocabulary)
     if run.source is not None:
         vocabularies[run.source.config.language] = run.source.vocabulary
     facts = {
         "config": flatten(run.config),
         "inputs": run.widths,
-        "tasks": run.marker.tasks,
+        "tasks": run.metadata.tasks,
         "extractor": run.extractor,
         "parameters": run.parameter_count,
         "words": {lang: len(vocabulary.words) for lang, vocabulary in vocabularies.items()},
         "epochs": len(history),
         "best": best_epoch(history) if history else None,
+        "kept_epochs": run.kept_epochs(),
+        "weights_from": list(trained.epochs) if trained else [],
     }
     try:
-        dataset = run.dataset(data)
+        dataset = run.own_dataset() if data is None else Dataset(data)
     except MmcapError as error:
         if data is not None:
             raise
@@ -76,16 +84,31 @@ def _describe_run(path: Path, data: PathLike | None, against: PathLike | None) -
     return {"run": facts, **_describe_data(dataset, vocabularies, against)}
 
 
+@checked
 def inspect(
-    path: PathLike, *, data: PathLike | None = None, against: PathLike | None = None
+    path: PathLike,
+    *,
+    data: PathLike | None = None,
+    against: PathLike | None = None,
+    checkpoint: str | int = "best",
 ) -> dict[str, Any]:
-    """Describe a data set, or a run and its data set, for which `data` may stand in.
+    """Describe a data set, or a run and its data set, and check that no file has changed.
 
-    `against` names another data set, whose held-out splits are checked for this one's training
-    images and sentences. What could spoil a score is listed under `warnings`.
+    Args:
+        path: A data set, a run's folder or a shipped model's name.
+        data: For a run, a data set other than the one that it was trained on.
+        against: Another data set. Its held-out splits are searched for this one's training images
+            and sentences.
+        checkpoint: For a run, the weights to check: "best", "last" or an epoch.
+
+    Returns:
+        The facts, as a dict. Whatever could spoil a score is listed under "warnings".
+
+    >>> inspect("data")["splits"]["val"]["images"]
+    20
     """
     if not (Path(path) / MANIFEST).exists() and is_run(found := locate_run(path)):
-        return _describe_run(found, data, against)
+        return _describe_run(found, checkpoint, data, against)
     if not (Path(path) / MANIFEST).exists():
         raise MmcapError(f"{path} is neither a data set nor a run. `mmcap prepare` makes one.")
     if data is not None:

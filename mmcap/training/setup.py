@@ -3,55 +3,102 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from mmcap.base.console import muted, warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import staged
 from mmcap.config.keys import Config
-from mmcap.data.batches import FEATURES
 from mmcap.data.profile import feature_scale, profile
 from mmcap.data.store import Dataset
-from mmcap.inference.columns import columns_for
-from mmcap.models import declared_inputs
+from mmcap.data.task import FEATURES
+from mmcap.data.vocabularies import learn_vocabulary, tokenizer_of
+from mmcap.inference.inputs import inputs_for
+from mmcap.models.registry import declared_inputs
+from mmcap.runs import training_images
 from mmcap.runs.feature_checks import check_features, feature_widths
-from mmcap.runs.run import SOURCE, Marker, Run, TrainedOn, create_run
-from mmcap.text.subwords import Subwords
+from mmcap.runs.metadata import RunMetadata, TrainedOn
+from mmcap.runs.run import SOURCE, Checkpoint, Run, create_run
+from mmcap.runs.tasks import resolve_task
+from mmcap.text.tokenizer import PTB, Tokenizer
 from mmcap.text.vocabulary import Vocabulary
 from mmcap.training.inherit import start_from
-from mmcap.training.lessons import (
-    Lesson,
-    held_out,
-    lessons_of,
-    sentences_of,
+from mmcap.training.schedule import is_finished
+from mmcap.training.task_data import (
+    TaskData,
     tasks_of,
+    training_data,
+    validation_data,
     warn_of_leaks,
 )
-from mmcap.training.schedule import is_finished
+
+_TOLERATED_SHARE_TOO_LONG = 0.05
 
 
-def _vocabulary(config: Config, lessons: Sequence[Lesson], parent: Run | None) -> Vocabulary:
+def _tokenizer(config: Config, parent: Run | None) -> Tokenizer:
+    """A parent's words are kept, so its tokeniser is too, unless the config or a script differs."""
+    own = tokenizer_of(config.data, "source" in declared_inputs(config))
+    if parent is None or config.data.tokenizer or own.name == "char":
+        return own
+    if parent.config.data.tokenizer or parent.config.targets == config.targets:
+        return parent.metadata.tokenizer or PTB
+    return own
+
+
+def _vocabulary(
+    config: Config, tokenizer: Tokenizer, parts: Sequence[TaskData], parent: Run | None
+) -> Vocabulary:
     """A parent's words are kept, and so are its subwords if the same number are asked for."""
-    data, captions = config.data, list(sentences_of(lessons))
-    old = parent.config.data if parent else None
-    if data.subwords:
-        if parent and old and (old.subwords, old.lowercase) == (data.subwords, data.lowercase):
+    data = config.data
+    known: Sequence[str] = ()
+    if parent is not None:
+        old = parent.config.data
+        if data.subwords and (old.subwords, old.lowercase) == (data.subwords, data.lowercase):
             return parent.vocabulary
-        return Subwords.learn(captions, data.subwords, data.lowercase)
-    known = parent.vocabulary.words if parent and old and not old.subwords else ()
-    vocabulary = Vocabulary.build(captions, data.min_count, data.rare_words == "drop", known)
-    if not vocabulary.words:
-        raise MmcapError(f"no training word occurs {data.min_count} times. Lower data.min_count.")
-    return vocabulary
+        if not old.subwords:
+            known = parent.vocabulary.words
+    sentences: dict[str, list[str]] = {}
+    for part in parts:
+        for lang, texts in part.task.sentences(part.split).items():
+            sentences.setdefault(lang, []).extend(texts)
+    return learn_vocabulary(data, tokenizer, sentences, known)
 
 
-def _marker(
+def _warn_of_long_captions(run: Run, validation: TaskData) -> None:
+    limit = run.config.decode.max_length
+    lengths = [len(run.vocabulary.encode(text)) for own in validation.captions for text in own]
+    if (share := np.mean(np.array(lengths) > limit)) > _TOLERATED_SHARE_TOO_LONG:
+        warn(
+            f"{share:.0%} of the validation captions have more than decode.max_length={limit} "
+            f"tokens, and the longest has {max(lengths):,}. The model's captions will be cut off. "
+            "Set decode.max_length higher, or pass --max-length when you decode."
+        )
+
+
+def _check_self_critical(config: Config, parent: Run | None) -> None:
+    if parent is None:
+        raise MmcapError("self-critical training improves a trained model. Name one with --init.")
+    if config.train.label_smoothing:
+        raise MmcapError(
+            "label smoothing corrupts the gradient of self-critical training. "
+            "Set train.label_smoothing=0."
+        )
+    if config.train.halve_below is not None:
+        raise MmcapError(
+            "train.halve_below follows the training loss, which does not fall in self-critical "
+            "training. Set train.halve_below=null."
+        )
+
+
+def _metadata(
     config: Config,
     sets: Sequence[Dataset],
-    lessons: Sequence[Lesson],
+    parts: Sequence[TaskData],
     source: Run | None,
     parent: Run | None,
-) -> Marker:
+) -> RunMetadata:
     inputs = declared_inputs(config)
-    split = next((x.split for x in lessons if x.task.inputs & FEATURES), lessons[0].split)
+    split = next((x.split for x in parts if x.task.inputs & FEATURES), parts[0].split)
     features = feature_widths(inputs, split.arrays)
     profiles = {name: profile(split, name) for name in ("image", "objects") if name in features}
     if any(known.size == 0 for known in profiles.values()):
@@ -59,7 +106,7 @@ def _marker(
     scale = feature_scale(split) if config.data.normalize and features else 1.0
     if parent is not None and (shared := inputs & FEATURES & parent.widths.keys()):
         check_features(parent, split, shared)
-        scale = parent.marker.scale
+        scale = parent.metadata.scale
     others = {
         "source": 1,
         "source_vector": source.config.model.hidden if source else 0,
@@ -70,26 +117,34 @@ def _marker(
         TrainedOn(str(x.path), x.fingerprint, x.summary, x.origin.extractor, x.origin.recipe)
         for x in sets
     )
-    return Marker(first, widths, scale, profiles, more, tasks_of(config, lessons))
+    tasks, init = tasks_of(config, parts), str(parent.path.resolve()) if parent else None
+    return RunMetadata(
+        first, widths, scale, profiles, more, tasks, _tokenizer(config, parent), init=init
+    )
 
 
 def _create(
     folder: Path, config: Config, sets: Sequence[Dataset], source: Run | None, parent: Run | None
 ) -> Run:
     with muted():
-        lessons, exam = lessons_of(config, sets), held_out(config, sets)
-    marker = _marker(config, sets, lessons, source, parent)
-    exam.split.captions(config.language)
-    if "source" in marker.widths and not any(lesson.task.source for lesson in lessons):
+        parts, validation = training_data(config, sets), validation_data(config, sets)
+    metadata = _metadata(config, sets, parts, source, parent)
+    validation.split.captions(config.language)
+    if "source" in metadata.widths and not any(part.task.source for part in parts):
         raise MmcapError(
             f"no training caption has a source sentence in {config.data.source}. Add a data set "
             "of translations, or set model.words=false."
         )
-    run = create_run(folder, config, _vocabulary(config, lessons, parent), marker)
-    for lesson in (exam, *lessons[1:]) if source is None else ():
-        columns_for(run, lesson.split, lesson.task)  # refuses what these features cannot serve
-    if parent is not None:
-        start_from(run, parent)
+    vocabulary = _vocabulary(config, metadata.tokenizer or PTB, parts, parent)
+    run = create_run(folder, config, vocabulary, metadata)
+    hashes = [training_images.hashes_of(part.split.ids) for part in parts]
+    training_images.save(
+        folder, np.concatenate([*hashes, parent.training_images] if parent else hashes)
+    )
+    _warn_of_long_captions(run, validation)
+    if source is None:
+        for part in (validation, *parts[1:]):
+            inputs_for(run, part.split, part.task)  # refuses features that do not fit
     return run
 
 
@@ -101,7 +156,7 @@ def _check_source(source: Run, config: Config, data: Dataset) -> None:
         )
     if not is_finished(source.config.train, source.history()):
         raise MmcapError(f"{source.path} is not finished. Train it to the end first.")
-    columns_for(source, data.split("val"))
+    inputs_for(source, data.split("val"), resolve_task(source.config, None))
 
 
 def create(
@@ -110,10 +165,16 @@ def create(
     sets: Sequence[Dataset],
     source: Config | Run | None = None,
     parent: Run | None = None,
+    checkpoint: Checkpoint = "best",
 ) -> Run:
     """Make the folder, with its source model inside: a finished one, or one yet to train."""
-    if config.train.self_critical and parent is None:
-        raise MmcapError("self-critical training improves a trained model. Name one with --init.")
+    if config.train.self_critical:
+        _check_self_critical(config, parent)
+    if parent is not None:
+        for split in (
+            split for data in sets for split in data.all_splits() if split.name != "train"
+        ):
+            parent.warn_if_trained_on(split)
     warn_of_leaks(sets)
     with staged(out) as folder:
         if isinstance(source, Run):
@@ -121,5 +182,7 @@ def create(
             source.copy_to(folder / SOURCE)
         elif source is not None:
             source = _create(folder / SOURCE, source, sets, None, None)
-        _create(folder, config, sets, source, parent)
+        run = _create(folder, config, sets, source, parent)
+        if parent is not None:
+            start_from(run, parent.load(checkpoint))
     return Run(out)

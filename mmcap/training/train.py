@@ -5,17 +5,19 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmcap.base import devices, hosts
+from mmcap.base import hosts
+from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, as_paths, is_vacant
+from mmcap.base.process import configure
 from mmcap.config.keys import Config
 from mmcap.config.loading import Overrides, load_config, parse_overrides
 from mmcap.data.store import Dataset
 from mmcap.runs.history import best_epoch
-from mmcap.runs.run import Run, open_run
+from mmcap.runs.run import Checkpoint, Run, open_run
 from mmcap.training.languages import resolve, source_config
 from mmcap.training.loop import fit
-from mmcap.training.resuming import check_data, check_same
+from mmcap.training.resuming import check_data, check_same, clear_failed_start, warn_of_ignored_init
 from mmcap.training.schedule import is_finished
 from mmcap.training.setup import create
 
@@ -37,12 +39,17 @@ class Job(NamedTuple):
     out: Path
     source: Config | Run | None  # a source model that is only a config is trained first
     parent: Run | None = None  # whose weights a new run starts from
+    checkpoint: Checkpoint = "best"  # of the parent
+
+
+def _create_unless_resumed(job: Job, sets: Sequence[Dataset]) -> None:
+    clear_failed_start(job.out, job.config, sets, None)
+    if is_vacant(job.out):
+        create(job.out, job.config, sets, job.source, job.parent, job.checkpoint)
 
 
 def _open(job: Job, sets: Sequence[Dataset]) -> Run:
-    hosts.on_lead(
-        lambda: is_vacant(job.out) and create(job.out, job.config, sets, job.source, job.parent)
-    )
+    hosts.on_lead(_create_unless_resumed, job, sets)
     run = Run(job.out)
     if run.packed:
         raise MmcapError(f"{run.path} is packed, and cannot train on. Start from it with --init.")
@@ -53,7 +60,6 @@ def _open(job: Job, sets: Sequence[Dataset]) -> Run:
 
 def train_runs(jobs: Sequence[Job], sets: Sequence[Dataset]) -> list[Run]:
     """Train or resume one run, or several seeds of one config together."""
-    devices.configure()
     runs = [_open(job, sets) for job in jobs]
     with ExitStack() as locks:
         for run, job in zip(runs, jobs, strict=True):
@@ -69,9 +75,12 @@ def _open_sets(data: PathLike | Sequence[PathLike]) -> list[Dataset]:
     sets = [Dataset(path) for path in as_paths(data)]
     if not sets or len({one.fingerprint for one in sets}) < len(sets):
         raise MmcapError("name each data set once with --data.")
+    for one in sets:
+        one.verify()
     return sets
 
 
+@checked
 def train(
     config: PathLike,
     data: PathLike | Sequence[PathLike],
@@ -80,22 +89,43 @@ def train(
     *,
     source_run: PathLike | None = None,
     init: PathLike | None = None,
+    checkpoint: Checkpoint = "best",
 ) -> dict[str, Any]:
-    """Train `config`, a YAML path or shipped name, into the folder `out`, or resume that run.
+    """Train a model, or resume its run. This calls `mmcap.configure`.
 
-    `data` is a data set or several. `overrides` are "KEY=VALUE" strings or a mapping. A new run
-    starts from the weights of the run `init`, if given. A transfer config first trains its source
-    model, with the same overrides, unless `source_run` names a finished one or `init` has one.
-    Returns the metrics of the best epoch.
+    Args:
+        config: A YAML file or a shipped name, such as "elliott/mlm".
+        data: A data set, or a list of them.
+        out: The run's folder. An existing run is resumed.
+        overrides: Config keys, as a dict or as "KEY=VALUE" strings.
+        source_run: For a transfer config, a finished run to use as the source model. Otherwise the
+            source model of `init` is used, or one is trained first with the same overrides.
+        init: A run whose weights the new run starts from.
+        checkpoint: Which weights of `init`: "best", "last" or an epoch.
+
+    Returns:
+        The best epoch's line of `metrics.jsonl`.
+
+    >>> best = train("elliott/mlm", "data", "new-run", {"model.hidden": 8, "train.max_epochs": 1})
+    >>> best["epoch"]
+    1
     """
+    configure()
     keys, sets = parse_overrides(overrides), _open_sets(data)
     resolved = resolve(load_config(config, keys), sets)
-    parent = open_run(init) if init is not None and is_vacant(Path(out)) else None
+    if init is None and checkpoint != "best":
+        raise MmcapError("--checkpoint chooses among the weights of --init. Pass both.")
+    hosts.on_lead(clear_failed_start, Path(out), resolved, sets, init)
+    parent = None
+    if init is not None and is_vacant(Path(out)):
+        parent = open_run(init)
+    elif init is not None:
+        warn_of_ignored_init(Run(out), init)
     source: Config | Run | None = None
     if source_run is not None and not resolved.source_model:
         raise MmcapError(f"{config} has no source model. Leave out --source-run.")
     if resolved.source_model:
         source = open_run(source_run) if source_run else parent and parent.source
         source = source or source_config(resolved, keys, sets)
-    (run,) = train_runs([Job(resolved, Path(out), source, parent)], sets)
+    (run,) = train_runs([Job(resolved, Path(out), source, parent, checkpoint)], sets)
     return best_epoch(run.history())
