@@ -1,6 +1,5 @@
 """Reading TFDS data sets from a folder. Nothing here asks a server for anything."""
 
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mmcap.base.console import quiet_logger
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import read_utf8_json
 from mmcap.data.tensorflow import tensorflow
@@ -24,10 +24,7 @@ def library() -> Iterator[Any]:
         raise MmcapError(
             "TFDS needs the packages tensorflow and tensorflow-datasets. Install them."
         )
-    # TFDS logs through absl, which configures the root logger for good if that has no handler.
-    handler = logging.NullHandler()
-    logging.root.addHandler(handler)
-    try:
+    with quiet_logger("absl"):
         tensorflow()
         import tensorflow_datasets as tfds
 
@@ -35,8 +32,6 @@ def library() -> Iterator[Any]:
             tfds.core.utils.gcs_utils, "_is_gcs_disabled", True
         ):
             yield tfds
-    finally:
-        logging.root.removeHandler(handler)
 
 
 def plain(value: Any) -> Any:
