@@ -170,3 +170,10 @@ def test_heic_is_read_and_a_nearly_black_deep_image_draws_a_warning(backbone, tm
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
     assert "disc12.png" in warning
     assert "nearly black" in warning
+
+
+def test_the_tokenizer_none_keeps_the_full_stops_of_reports():
+    folder = CASES / "xray-reports"
+    command = ["score", folder / "out.json", "--references", folder / "refs.json", "--json"]
+    scores = json.loads(invoke(*command, "--tokenizer", "none"))
+    assert (round(scores["bleu4"], 2), round(scores["cider"], 2)) == (61.03, 507.24)

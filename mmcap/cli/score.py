@@ -32,6 +32,7 @@ def command(
         bool, Option("--all-clauses", help="Keep IAPR-TC12's whole description.")
     ] = False,
     metrics: options.Metrics = None,
+    tokenizer: options.Tokenizer = None,
     lowercase: options.Lowercase = False,
     idf: options.Idf = None,
     paraphrases: options.Paraphrases = None,
@@ -50,6 +51,7 @@ def command(
         task=task,
         all_clauses=all_clauses,
         metrics=metrics,
+        tokenizer=tokenizer,
         lowercase=lowercase,
         idf=idf,
         paraphrases=paraphrases,

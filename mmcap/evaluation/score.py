@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,7 @@ def score(
     task: int | None = None,
     all_clauses: bool = False,
     metrics: Iterable[str] | None = None,
+    tokenizer: str | None = None,
     lowercase: bool = False,
     idf: PathLike | None = None,
     paraphrases: PathLike | None = None,
@@ -87,6 +89,8 @@ def score(
         task: Multi30K's task, if the references are a folder with both.
         all_clauses: Whether IAPR-TC12 references keep their whole description.
         metrics: Names, as a list or with commas.
+        tokenizer: A tokeniser's name, such as "ptb", "char" or "none". The default is the
+            language's own.
         lowercase: Whether sacreBLEU and chrF ignore case.
         idf: A data set whose training split gives CIDEr its n-gram weights.
         paraphrases: A paraphrase table for METEOR.
@@ -130,7 +134,7 @@ def score(
         if ids is None and in_file:
             captions = check_aligned(captions, origin, len(by_image), where)
     ids, by_image = pair_up(ids, captions, known, by_image, origin, where)
-    options = scoring_options(lang, lowercase, idf, paraphrases)
+    options = replace(scoring_options(lang, lowercase, idf, paraphrases), tokenizer=tokenizer)
     sheet = score_captions(captions, ReferenceSet(ids, by_image, lang, options), names)
     if per_image:
         write_json(Path(per_image), sheet.per_image(captions), before)
