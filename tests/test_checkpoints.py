@@ -46,7 +46,8 @@ def test_every_command_uses_the_chosen_checkpoint(run, data, scenes, tmp_path):
     assert np.exp(-mean) == pytest.approx(metrics_of(run)[1]["val_perplexity"])
     assert mmcap.inspect(run, checkpoint=2)["run"]["weights_from"] == [2]
     invoke("pack", run, "--out", tmp_path / "packed", "--checkpoint", 2)
-    assert mmcap.load(tmp_path / "packed").caption(features) == early
+    halves = jax.tree.map(np.float16, mmcap.load(run, checkpoint=2).params)
+    jax.tree.map(assert_allclose, mmcap.load(tmp_path / "packed").params, halves)
     brief = KEEPING | {"train.max_epochs": 1}
     mmcap.train("elliott/mlm", data, tmp_path / "tuned", brief, init=run, checkpoint=2)
     start = Run(tmp_path / "tuned").checkpoints.params(0)

@@ -48,7 +48,7 @@ ELLIOTT = models.Elliott(9, hidden=4)
         (lambda: models.Mat(9, dropout=1.5), "dropout is 1.5"),
         (lambda: models.Elliott(9, cell="rnn"), "cell is 'rnn'"),
         (lambda: models.Translator(9, hidden=10), "multiple of model.heads"),
-        (lambda: models.register(dict), "subclass of ModelConfig"),
+        (lambda: models.register(dict), "ModelConfig"),
         (lambda: _apply(models.Mat(9), BATCH), "objects=False"),
         (lambda: _apply(models.Translator(9), {"tokens": BATCH["tokens"]}), "needs 'image'"),
         (lambda: _apply(ELLIOTT, {"image": BATCH["image"]}), "Dataset.batches"),

@@ -10,7 +10,7 @@ from flax.traverse_util import flatten_dict
 from helpers import ROOT
 from numpy.testing import assert_allclose
 
-SMALL = ["model.hidden=16", "train.batch_size=10", "train.buckets=[[8, 30]]", "train.clip_norm=1"]
+SMALL = ["model.hidden=16", "train.batch_size=10", "train.buckets=[[8, 30]]"]
 LAYERS = {
     "project_image": "image",
     "project_item": "item",
@@ -37,7 +37,8 @@ def workload(request, tmp_path, monkeypatch):
         model = replace(works.MODELS[request.param], vocabulary=100, features=8)
         workload.write(tmp_path, model, {"train": captions, "val": 2, "test": 20})
         workload.prepare(tmp_path, model)
-        return works.WORKS[request.param], model.load([*SMALL, *overrides])
+        clipping = ["train.clip_norm=1"] if request.param == "mat" else []  # only its recipe clips
+        return works.WORKS[request.param], model.load([*SMALL, *clipping, *overrides])
 
     return write
 

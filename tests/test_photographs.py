@@ -1,7 +1,13 @@
 """From a folder of photographs through extract, prepare and train to caption."""
 
+import csv
 import json
+import os
 import shutil
+import socket
+import subprocess
+import sys
+from functools import partial
 
 import jax
 import networks
@@ -222,3 +228,115 @@ def test_what_a_model_cannot_caption_is_named(model, given, options, message):
 def test_a_run_on_outside_features_says_that_it_cannot_take_photographs(root, trained):
     with pytest.raises(MmcapError, match=r"does not record.*--backbone"):
         mmcap.caption(root / "photos", model=trained("elliott/mlm"))
+
+
+def rows_of(path):
+    text = path.read_text(encoding="utf-8").splitlines()
+    return list(map(json.loads, text) if path.suffix == ".jsonl" else csv.DictReader(text))
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_a_killed_caption_job_resumes_without_a_gap_or_a_repeat(
+    root, tmp_path, monkeypatch, suffix
+):
+    photos = shutil.copytree(root / "photos", tmp_path / "photos")
+    (photos / 'green/=broken,".png').write_bytes(b"junk")
+    job = partial(mmcap.caption, photos, model=root / "run")
+    monkeypatch.setattr("mmcap.inference.caption._CHUNK", 8)
+    assert job(out=tmp_path / f"whole{suffix}") | {"out": ""} == {
+        "out": "",
+        "rows": 25,
+        "failed": 1,
+    }
+    out, describe, seen = tmp_path / f"out{suffix}", mmcap.Model.describe, []
+
+    def dying(self, names, **options):
+        seen.append(len(names))
+        if len(seen) == 3:
+            with out.open("ab") as file:
+                file.write(b"half a r")
+            raise KeyboardInterrupt
+        return describe(self, names, **options)
+
+    monkeypatch.setattr(mmcap.Model, "describe", dying)
+    with pytest.raises(KeyboardInterrupt):
+        job(out=out)
+    with pytest.raises(MmcapError, match="other inputs, weights or options"):
+        job(out=out, beam=2)
+    for _ in range(2):
+        assert job(out=out)["rows"] == 25
+    assert seen == [8, 8, 8, 8, 1]
+    assert out.read_bytes() == (tmp_path / f"whole{suffix}").read_bytes()
+    rows = rows_of(out)
+    assert [row["image"] for row in rows] == list(map(str, sorted(photos.glob("*/*"))))
+    assert [number for number, row in enumerate(rows) if row.get("error")] == [8]
+    with out.open("a") as file:
+        file.write("my own note")
+    with pytest.raises(MmcapError, match="has changed"):
+        job(out=out)
+
+
+@pytest.mark.parametrize("options", [{}, {"beam": 3, "length_penalty": 0.7}, {"seed": 1}])
+def test_a_captions_mean_log_probability_is_that_of_its_tokens(root, options):
+    results = mmcap.generate(root / "run", "val", mean_logprob=True, **options)
+    forced = mmcap.logprob(root / "run", [(x["image_id"], x["caption"]) for x in results], "val")
+    expected = [np.mean(result["token_logprobs"]) for result in forced]
+    assert_allclose([result["mean_logprob"] for result in results], expected, atol=1e-5)
+
+
+def test_shards_share_the_photographs_and_score_reads_their_captions(root, tmp_path):
+    for number in (1, 2, 3):
+        out = tmp_path / f"{number}.jsonl"
+        invoke(
+            "caption",
+            root / "photos",
+            "--model",
+            root / "run",
+            "--out",
+            out,
+            "--shard",
+            f"{number}/3",
+        )
+    rows = [row for number in (1, 2, 3) for row in rows_of(tmp_path / f"{number}.jsonl")]
+    assert [row["image"] for row in rows] == list(map(str, sorted((root / "photos").glob("*/*"))))
+    assert all(row["mean_logprob"] < 0 for row in rows)
+    references = {row["image"]: ["a red wall"] for row in rows}
+    assert mmcap.score(out, references)["bleu1"] == pytest.approx(100)
+    with pytest.raises(MmcapError, match="K from 1 to N"):
+        mmcap.caption(root / "photos", model=root / "run", shard="0/3")
+
+
+def test_the_last_shard_of_an_extraction_joins_them_all(root, tmp_path):
+    job = ("extract", root / "photos", "--out", tmp_path, *weights(root), "--shard")
+    assert "16 photographs left" in invoke(*job, "3/3")
+    assert "8 photographs left" in invoke(*job, "1/3")
+    assert not (tmp_path / "features.npy").exists()
+    assert invoke(*job, "2/3").startswith("wrote 24 images")
+    for name in ("images.txt", "features.npy"):
+        assert (tmp_path / name).read_bytes() == (root / "features" / name).read_bytes()
+
+
+def test_the_hosts_of_a_job_share_the_photographs(root, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    program = (
+        "import mmcap, sys; root, out = sys.argv[1:]; mmcap.configure();"
+        "mmcap.caption(f'{root}/photos', model=f'{root}/run', out=f'{out}/c.jsonl');"
+        "mmcap.extract(f'{root}/photos', f'{out}/f', backbone=f'{root}/backbone')"
+    )
+    shared = os.environ | {"MMCAP_COORDINATOR": address, "MMCAP_HOSTS": "2"}
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, "-c", program, root, tmp_path], env=shared | {"MMCAP_HOST_ID": n}
+        )
+        for n in "01"
+    ]
+    try:
+        assert [host.wait(300) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+    rows = [row for number in (1, 2) for row in rows_of(tmp_path / f"c.{number}-of-2.jsonl")]
+    expected = [(str(x), f"a {x.parent.name} wall") for x in sorted((root / "photos").glob("*/*"))]
+    assert [(row["image"], row["caption"]) for row in rows] == expected
+    assert_array_equal(*(np.load(x / "features.npy") for x in (tmp_path / "f", root / "features")))

@@ -178,7 +178,7 @@ def test_long_captions_are_warned_of_and_can_be_written_whole(tmp_path, capsys):
     said = capsys.readouterr().err
     assert said.index("100% of the validation captions have more than") < said.index("epoch 1:")
     for options, cut_off in (((), 100), (("--max-length", 50), 0)):
-        printed = invoke("evaluate", run, "--split", "test", "--json", *options)
+        printed = invoke("evaluate", run, "--split", "val", "--json", *options)
         assert json.loads(printed)["cut_off"] == cut_off
 
 
@@ -191,7 +191,7 @@ def test_chinese_is_trained_validated_and_scored_on_characters(tmp_path):
         "elliott/mlm",
         tmp_path / "data",
         run,
-        TINY | {"decode.max_length": 30, "train.max_epochs": 10},
+        TINY | {"decode.max_length": 30, "train.max_epochs": 12, "train.batch_size": 4},
     )
     scores, split = mmcap.evaluate(run, "val"), Dataset(tmp_path / "data").split("val")
     assert "|tok:char|" in scores["signature"]

@@ -1,5 +1,6 @@
 """The translator as users meet it: one run that captions in two languages and translates."""
 
+import csv
 import json
 import os
 import shutil
@@ -105,6 +106,20 @@ def test_translate_keeps_every_line_in_its_place(run, data, tmp_path):
     )
     assert piped.stdout.decode().splitlines() == expected
     assert not piped.stdout.isascii()
+
+
+def test_translate_writes_rows_that_it_can_resume(run, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("mmcap.inference.translate._CHUNK", 2)
+    sentences, out = [*truth(data, "en")[:2], "", "a" * 6000, "=A dog."], tmp_path / "out.csv"
+    source = write(tmp_path / "in.txt", sentences)
+    for _ in range(2):
+        with pytest.raises(MmcapError, match="1 of the rows"):
+            invoke("translate", source, "--model", run, "--out", out)
+    rows = list(csv.DictReader(out.read_text(encoding="utf-8").splitlines()))
+    assert [row["line"] for row in rows] == list("12345")
+    assert [row["translation"] for row in rows[:3]] == mmcap.translate(sentences[:3], model=run)
+    assert [bool(row["mean_logprob"]) for row in rows] == [True, True, False, False, True]
+    assert ("6,000 characters" in rows[3]["error"], rows[4]["source"]) == (True, "'=A dog.")
 
 
 def test_attention_is_by_word_over_objects_image_and_source(run, data):

@@ -1,13 +1,17 @@
 """Parsing YAML within the limits."""
 
+import json
+import warnings
+from io import StringIO
 from pathlib import Path
 from typing import Any
-
-from ruamel.yaml import YAML, YAMLError, events
 
 from mmcap.base import limits
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import decode_all, read_bytes, read_utf8
+
+with warnings.catch_warnings():  # importing it would add to the process's warning filters
+    from ruamel.yaml import YAML, YAMLError, events
 
 
 def _check_expansion(text: str, origin: object) -> None:
@@ -65,3 +69,10 @@ def read_yaml(path: Path, *, utf8: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise MmcapError(f"{path} must hold `key: value` lines.")
     return content
+
+
+def as_yaml(content: Any) -> str:
+    """Tuples become lists."""
+    text = StringIO()
+    YAML(pure=True).dump(json.loads(json.dumps(content)), text)
+    return text.getvalue()

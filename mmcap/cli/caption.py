@@ -7,9 +7,10 @@ from typer import Argument, Option
 import mmcap
 from mmcap.base.errors import MmcapError
 from mmcap.cli import options
+from mmcap.cli.output import print_job
 
 
-@options.decoding("attention")
+@options.decoding("attention", "mean_logprob")
 def command(
     photos: Annotated[list[Path], Argument(metavar="PHOTO...", help="Photographs, or folders.")],
     model: Annotated[
@@ -23,6 +24,10 @@ def command(
     pictures: Annotated[Path | None, Option(help="Draw each word's box, into this folder.")] = None,
     backbone: Annotated[str | None, Option(help="A folder with the backbone's weights.")] = None,
     detector: Annotated[str | None, Option(help="A folder with the detector's weights.")] = None,
+    out: Annotated[
+        Path | None, Option(help="Write to this .jsonl or .csv file, which can be resumed.")
+    ] = None,
+    shard: options.Shard = None,
     checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
     json: options.Json = False,
@@ -37,10 +42,15 @@ def command(
         pictures=pictures,
         backbone=backbone,
         detector=detector,
+        out=out,
+        shard=shard,
         checkpoint=checkpoint,
         overwrite=overwrite,
         **decoding,
     )
+    if isinstance(results, dict):
+        print_job(results)
+        return
     done = [result for result in results if "caption" in result]
     if json:
         print(json_module.dumps(done))

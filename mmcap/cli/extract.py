@@ -25,6 +25,7 @@ def command(
     encoding: Annotated[
         str | None, Option(help="The encoding of --boxes, if it is not Unicode.")
     ] = None,
+    shard: options.Shard = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Turn photographs into features for `mmcap prepare`."""
@@ -37,10 +38,15 @@ def command(
         threshold=threshold,
         max_objects=max_objects,
         encoding=encoding,
+        shard=shard,
         overwrite=overwrite,
     )
     objects = f" and {done['objects']:,} objects" if detector or boxes else ""
     print(f"wrote {done['images']:,} images{objects} to {out}")
+    if done["waiting"]:
+        print(
+            f"other shards have {done['waiting']:,} photographs left; the last one joins them all"
+        )
     if done["failed"]:
         raise MmcapError(
             f"left out {some(done['failed'])}. Repair or remove them, and run the same command."

@@ -11,11 +11,14 @@ from mmcap.cli import options
 def command(
     run: options.Runs,
     split: options.Split,
-    out: Annotated[Path, Option(help="COCO results JSON, or a .txt file with a line an image.")],
+    out: Annotated[
+        Path, Option(help="The file to write: .json (COCO results), .jsonl, .csv or .txt.")
+    ],
     data: options.OtherData = None,
     lang: options.Lang = None,
     without: options.Without = None,
     sources: Annotated[Path | None, Option(help="New source sentences, a line an image.")] = None,
+    encoding: options.Encoding = None,
     checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
     **decoding: Any,
@@ -29,6 +32,7 @@ def command(
         lang=lang,
         without=without,
         sources=sources,
+        encoding=encoding,
         checkpoint=checkpoint,
         overwrite=overwrite,
         **decoding,

@@ -15,6 +15,7 @@ def command(
     data: options.OtherData = None,
     lang: options.Lang = None,
     without: options.Without = None,
+    encoding: options.Encoding = None,
     checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -27,6 +28,7 @@ def command(
         data=data,
         lang=lang,
         without=without,
+        encoding=encoding,
         checkpoint=checkpoint,
         overwrite=overwrite,
     )

@@ -31,6 +31,12 @@ Tokenizer = Annotated[
     str | None, Option(help="ptb, unicode, char or none. The default suits the language.")
 ]
 Intervals = Annotated[bool, Option("--intervals", help="Add 95% bootstrap intervals.")]
+Encoding = Annotated[
+    str | None, Option(help="The encoding of files that are not Unicode, such as cp1250.")
+]
+Shard = Annotated[
+    str | None, Option(metavar="K/N", help="Do only part K of N, with K from 1 to N.")
+]
 Metrics = Annotated[str | None, Option(help="Metrics with commas, as in bleu4,cider,meteor.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Lowercase = Annotated[bool, Option("--lowercase", help="Ignore case in sacreBLEU and chrF.")]

@@ -49,6 +49,12 @@ def print_score_rows(rows: list[dict[str, Any]], as_json: bool, required: bool) 
             _raise_failures(row)
 
 
+def print_job(job: dict[str, Any]) -> None:
+    print(f"wrote {job['rows']:,} rows to {job['out']}")
+    if job["failed"]:
+        raise MmcapError(f"{job['failed']:,} of the rows have an error in place of a result.")
+
+
 def print_arrays(arrays: dict[str, Any], origin: dict[str, Any]) -> None:
     image, objects = arrays.get("image"), arrays.get("object_features")
     remarks = f", from {origin['extractor']}" if origin["extractor"] else ""

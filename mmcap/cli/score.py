@@ -24,15 +24,14 @@ def command(
         str | None,
         Option(help="The references' format, as for prepare, or lines. Default: detected."),
     ] = None,
-    encoding: Annotated[
-        str | None, Option(help="The encoding of files that are not Unicode, such as cp1250.")
-    ] = None,
+    encoding: options.Encoding = None,
     task: Annotated[int | None, Option(min=1, max=2, help="Multi30K's task.")] = None,
     all_clauses: Annotated[
         bool, Option("--all-clauses", help="Keep IAPR-TC12's whole description.")
     ] = False,
     metrics: options.Metrics = None,
     tokenizer: options.Tokenizer = None,
+    intervals: options.Intervals = False,
     lowercase: options.Lowercase = False,
     idf: options.Idf = None,
     paraphrases: options.Paraphrases = None,
@@ -52,6 +51,7 @@ def command(
         all_clauses=all_clauses,
         metrics=metrics,
         tokenizer=tokenizer,
+        intervals=intervals,
         lowercase=lowercase,
         idf=idf,
         paraphrases=paraphrases,

@@ -1,22 +1,20 @@
-import shutil
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import mmcap
+from mmcap.base.files import decode_all, split_lines
 from mmcap.cli import options
+from mmcap.cli.output import print_job
 
 
-def _readable(file: Path, scratch: str) -> Path:
-    """Standard input is kept in a file, to be decoded as any other."""
+def _readable(file: Path, encoding: str | None) -> Path | list[str]:
     if str(file) != "-":
         return file
-    with (kept := Path(scratch, "stdin")).open("wb") as copy:
-        shutil.copyfileobj(sys.stdin.buffer, copy)
-    return kept
+    (text,) = decode_all([("the standard input", sys.stdin.buffer.read())], encoding)
+    return split_lines(text, Path("the standard input"))
 
 
 @options.decoding("output")
@@ -29,22 +27,27 @@ def command(
         ),
     ] = None,
     lang: options.Lang = None,
-    out: Annotated[Path | None, Option(help="Write here, and not to standard output.")] = None,
+    out: Annotated[
+        Path | None, Option(help="A .txt file, or a .jsonl or .csv file that can be resumed.")
+    ] = None,
+    encoding: options.Encoding = None,
     checkpoint: options.Checkpoint = "best",
     overwrite: options.Overwrite = False,
     **decoding: Any,
 ) -> None:
     """Translate plain text, a line in and a line out."""
-    with TemporaryDirectory() as scratch:
-        lines = mmcap.translate(
-            _readable(file, scratch),
-            out,
-            model=model or "translator-en-de",
-            lang=lang,
-            checkpoint=checkpoint,
-            overwrite=overwrite,
-            **decoding,
-        )
-    if out is None:
-        for line in lines:
+    found = mmcap.translate(
+        _readable(file, encoding),
+        out,
+        model=model or "translator-en-de",
+        lang=lang,
+        encoding=encoding,
+        checkpoint=checkpoint,
+        overwrite=overwrite,
+        **decoding,
+    )
+    if isinstance(found, dict):
+        print_job(found)
+    elif out is None:
+        for line in found:
             print(line)

@@ -1,18 +1,14 @@
 """Finding, reading and validating YAML configs and their KEY=VALUE overrides."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from io import StringIO
 from pathlib import Path
 from typing import Any, Literal, get_origin, get_type_hints
-
-from ruamel.yaml import YAML
 
 from mmcap.base.errors import MmcapError, unknown
 from mmcap.base.files import PathLike, shipped_folder
 from mmcap.base.schema import InvalidKeyError, validate
-from mmcap.base.yaml_files import parse_yaml, read_yaml
+from mmcap.base.yaml_files import as_yaml, parse_yaml, read_yaml
 from mmcap.config.effects import flatten
 from mmcap.config.keys import Config
 from mmcap.config.models import config_class
@@ -107,6 +103,4 @@ def load_config(name: PathLike, overrides: Overrides = ()) -> Config:
 
 
 def to_yaml(config: Config) -> str:
-    text = StringIO()
-    YAML(pure=True).dump(json.loads(json.dumps(asdict(config))), text)
-    return text.getvalue()
+    return as_yaml(asdict(config))

@@ -10,7 +10,7 @@ import numpy as np
 from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, check_output, write_json
+from mmcap.base.files import PathLike, Snapshot, check_output, write_json
 from mmcap.config.decoding import takes_decode_options
 from mmcap.data.batches import Examples
 from mmcap.data.store import Split
@@ -20,7 +20,7 @@ from mmcap.inference.captions import Caption, Member, caption_all
 from mmcap.inference.forced import perplexity
 from mmcap.inference.inputs import inputs_for
 from mmcap.inference.request import Request
-from mmcap.ingest.results import write_results
+from mmcap.ingest.results import check_results_path, write_results
 from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import MODEL_METRICS
 from mmcap.metrics.scoring import ScoreSheet, choose, score_captions, warn_of_failures
@@ -60,6 +60,7 @@ def evaluate_split(
     names: Sequence[str],
     controls: Controls = Controls(),  # noqa: B008
     out: Path | None = None,
+    replacing: Snapshot | None = None,
 ) -> tuple[list[str], ScoreSheet]:
     """Decode and score. The captions go to `out` first, so that no scorer can lose them."""
     run = request.models[0].run
@@ -69,7 +70,7 @@ def evaluate_split(
     texts = [caption.text for caption in captions]
     if out is not None:
         results = [{"image_id": i, "caption": t} for i, t in zip(split.ids, texts, strict=True)]
-        hosts.on_lead(write_results, out, results)
+        hosts.on_lead(write_results, out, results, replacing)
     sheet = score_captions(texts, references, names)
     sheet.model_scores = _shares(run, captions, references)
     if "perplexity" in names:
@@ -145,8 +146,9 @@ def evaluate(
     ['cider', 'perplexity', 'images', 'signature']
     """
     names, controls = choose(metrics, MODEL_METRICS), Controls(shuffle, mask_source)
-    for path in filter(None, (out, per_image)):
-        check_output(Path(path), overwrite)
+    before = {path: check_output(Path(path), overwrite) for path in (out, per_image) if path}
+    if out:
+        check_results_path(Path(out))
     runs = open_runs(run)
     images = runs[0].dataset(data).split(split)
     checkpoints = _checkpoints(runs, checkpoint, bool(out or per_image))
@@ -156,8 +158,8 @@ def evaluate(
     images, lang = request.task.captioned(images), request.task.lang
     for one in runs:
         one.warn_if_trained_on(images)
-    scoring = scoring_options(lang, lowercase, idf, paraphrases)
-    scoring = replace(scoring, tokenizer=tokenizer or runs[0].scoring_tokenizer)
+    tokenizer = tokenizer or runs[0].scoring_tokenizer
+    scoring = scoring_options(lang, lowercase, idf, paraphrases, tokenizer)
     references = ReferenceSet(images.ids, images.captions(lang), lang, scoring)
     if checkpoint == "all":
         rows = []
@@ -167,8 +169,14 @@ def evaluate(
             rows.append({"epoch": epoch, **sheet.scores(intervals)})
         return rows
     texts, sheet = evaluate_split(
-        request, images, references, names, controls, Path(out) if out else None
+        request,
+        images,
+        references,
+        names,
+        controls,
+        Path(out) if out else None,
+        before.get(out or ""),
     )
     if per_image:
-        hosts.on_lead(write_json, Path(per_image), sheet.per_image(texts))
+        hosts.on_lead(write_json, Path(per_image), sheet.per_image(texts), before[per_image])
     return sheet.scores(intervals)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,16 @@ from mmcap.metrics.scoring import choose, language_of, pair_up, score_captions
 
 
 def scoring_options(
-    lang: str, lowercase: bool, idf: PathLike | None, paraphrases: PathLike | None
+    lang: str,
+    lowercase: bool,
+    idf: PathLike | None,
+    paraphrases: PathLike | None,
+    tokenizer: str | None = None,
 ) -> ScoringOptions:
     documents = Dataset(idf).split("train").having(lang).captions(lang) if idf else None
-    return ScoringOptions(lowercase, documents, Path(paraphrases) if paraphrases else None)
+    return ScoringOptions(
+        lowercase, documents, Path(paraphrases) if paraphrases else None, tokenizer
+    )
 
 
 def _are_paths(references: Any) -> bool:
@@ -66,6 +71,7 @@ def score(
     all_clauses: bool = False,
     metrics: Iterable[str] | None = None,
     tokenizer: str | None = None,
+    intervals: bool = False,
     lowercase: bool = False,
     idf: PathLike | None = None,
     paraphrases: PathLike | None = None,
@@ -91,6 +97,7 @@ def score(
         metrics: Names, as a list or with commas.
         tokenizer: A tokeniser's name, such as "ptb", "char" or "none". The default is the
             language's own.
+        intervals: Whether to add each metric's 95% bootstrap interval.
         lowercase: Whether sacreBLEU and chrF ignore case.
         idf: A data set whose training split gives CIDEr its n-gram weights.
         paraphrases: A paraphrase table for METEOR.
@@ -134,8 +141,8 @@ def score(
         if ids is None and in_file:
             captions = check_aligned(captions, origin, len(by_image), where)
     ids, by_image = pair_up(ids, captions, known, by_image, origin, where)
-    options = replace(scoring_options(lang, lowercase, idf, paraphrases), tokenizer=tokenizer)
+    options = scoring_options(lang, lowercase, idf, paraphrases, tokenizer)
     sheet = score_captions(captions, ReferenceSet(ids, by_image, lang, options), names)
     if per_image:
         write_json(Path(per_image), sheet.per_image(captions), before)
-    return sheet.scores()
+    return sheet.scores(intervals)

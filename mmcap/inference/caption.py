@@ -2,28 +2,63 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, as_paths, check_output
-from mmcap.inference.load import load
+from mmcap.base.files import PathLike, Snapshot, as_paths, check_output
+from mmcap.base.shards import Shard, own_shard
+from mmcap.inference.batch_job import BatchJob, Row, job_digest
+from mmcap.inference.load import Model, load
+from mmcap.ingest.results import check_results_path
 from mmcap.runs.ensemble import RunNames
 from mmcap.runs.run import Checkpoint
-from mmcap.vision.photos import photos_in
+from mmcap.vision.photos import photo_names
+
+_COLUMNS = ("image", "lang", "caption", "mean_logprob", "error")
+_CHUNK = 256  # photographs; a kill loses at most this many
 
 
-def _picture_paths(photos: Sequence[Path], folder: Path, overwrite: bool) -> list[Path]:
-    """NAME.attention.png, numbered where photographs share a name."""
+def _photo_names(photos: PathLike | Iterable[PathLike]) -> list[str]:
+    """The photographs' paths as strings, so that a million of them take little memory."""
+    names: list[str] = []
+    for path in as_paths(photos):
+        names += photo_names(path) if path.is_dir() else [str(path)]
+    if not names:
+        raise MmcapError("name at least one photograph.")
+    return names
+
+
+def _picture_paths(names: Sequence[str], folder: Path, overwrite: bool) -> dict[Path, Snapshot]:
+    """NAME.attention.png for each photograph, numbered where they share a name."""
     seen: Counter[str] = Counter()
-    paths = []
-    for photo in photos:
-        seen[photo.stem.casefold()] += 1
-        number = seen[photo.stem.casefold()]
-        paths.append(folder / f"{photo.stem}.attention{f'-{number}' if number > 1 else ''}.png")
-        check_output(paths[-1], overwrite)
+    paths = {}
+    for stem in (Path(name).stem for name in names):
+        seen[stem.casefold()] += 1
+        number = seen[stem.casefold()]
+        path = folder / f"{stem}.attention{f'-{number}' if number > 1 else ''}.png"
+        paths[path] = check_output(path, overwrite)
     return paths
+
+
+def _rows(model: Model, options: dict[str, Any], names: list[str]) -> list[Row]:
+    with hosts.alone():
+        results = model.describe(names, **options)
+    return [{"image": name, **result} for name, result in zip(names, results, strict=True)]
+
+
+def _job(out: Path, shard: Shard, overwrite: bool, options: dict[str, Any]) -> BatchJob:
+    check_results_path(out, bool(options.get("n_best") or options.get("attention")))
+    if not isinstance(options.get("source"), str | None):
+        raise MmcapError("with --out, the source must be one sentence for all the photographs.")
+    if jax.process_count() > 1:
+        out = out.with_suffix(f".{shard}{out.suffix}")
+    return BatchJob(out, _COLUMNS, overwrite)
 
 
 @checked
@@ -34,10 +69,12 @@ def caption(
     backbone: PathLike | None = None,
     detector: PathLike | None = None,
     pictures: PathLike | None = None,
+    out: PathLike | None = None,
+    shard: str | None = None,
     checkpoint: Checkpoint = "best",
     overwrite: bool = False,
     **options: Any,
-) -> list[dict[str, Any]]:
+) -> Any:
     """Caption photographs.
 
     Args:
@@ -46,31 +83,41 @@ def caption(
         backbone: A folder with the backbone's weights, as in `load`.
         detector: A folder with the detector's weights, as in `load`.
         pictures: A folder for pictures that show the box which each word attended to most.
+        out: A .jsonl or .csv file. Rows are written as they are done, and the same call resumes an
+            unfinished file. In a distributed job, each host adds its shard to the name.
+        shard: "K/N", to caption only part K of N, with K from 1 to N.
         checkpoint: "best", "last" or an epoch.
-        overwrite: Whether those pictures may exist.
+        overwrite: Whether those pictures, or another job's `out`, may exist.
         options: `lang`, `source` and the decoding options, as in `Model.caption`.
 
     Returns:
         A dict for each photograph, with "image", "lang" and "caption". For a photograph that
-        cannot be read, it has "error" in place of "caption".
+        cannot be read, it has "error" in place of "caption". With `out`, the numbers of its "rows"
+        and of those that "failed" instead.
 
     >>> caption("photo.jpg")[0]["caption"]  # doctest: +SKIP
     'A small dog is jumping over a hurdle.'
     """
-    paths = [
-        one for path in as_paths(photos) for one in (photos_in(path) if path.is_dir() else [path])
-    ]
-    if not paths:
-        raise MmcapError("name at least one photograph.")
-    drawn = _picture_paths(paths, Path(pictures), overwrite) if pictures else []
-    options |= {"attention": True} if pictures else {}
-    results = load(model, backbone=backbone, detector=detector, checkpoint=checkpoint).describe(
-        paths, **options
-    )
-    for photo, path, result in zip(paths, drawn, results, strict=False):
+    own, names = own_shard(shard), _photo_names(photos)
+    if out is not None and pictures:
+        raise MmcapError("--pictures is for a few photographs. Leave out --out.")
+    if out is None and jax.process_count() > 1:
+        raise MmcapError("each host captions its own photographs. Name a file with --out.")
+    rows = own.rows(len(names))
+    names = names[rows.start : rows.stop]
+    job = None if out is None else _job(Path(out), own, overwrite, options)
+    drawn = _picture_paths(names, Path(pictures), overwrite) if pictures else {}
+    loaded = load(model, backbone=backbone, detector=detector, checkpoint=checkpoint)
+    if job is not None:
+        digest = job_digest(loaded._trained, options, names)
+        return job.run(
+            digest, names, partial(_rows, loaded, options | {"mean_logprob": True}), _CHUNK
+        )
+    results = _rows(loaded, (options | {"attention": True}) if pictures else options, names)
+    for (path, before), result in zip(drawn.items(), results, strict=False):
         if "caption" in result:
             from mmcap.inference.picture import draw_attention  # matplotlib takes a second to load
 
-            draw_attention(photo, result, path)
+            draw_attention(Path(result["image"]), result, path, before)
             result["picture"] = str(path)
-    return [{"image": str(path), **result} for path, result in zip(paths, results, strict=True)]
+    return results

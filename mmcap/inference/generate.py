@@ -10,7 +10,7 @@ from mmcap.base.files import PathLike, check_output, read_aligned
 from mmcap.config.decoding import takes_decode_options
 from mmcap.inference.captions import caption_all, described, note_cut_off
 from mmcap.inference.request import Request
-from mmcap.ingest.results import write_results
+from mmcap.ingest.results import check_results_path, write_results
 from mmcap.runs.ensemble import RunNames, open_runs
 from mmcap.runs.run import Checkpoint
 
@@ -26,6 +26,7 @@ def generate(
     lang: str | None = None,
     without: str | None = None,
     sources: PathLike | None = None,
+    encoding: str | None = None,
     checkpoint: Checkpoint = "best",
     overwrite: bool = False,
     **options: Any,
@@ -35,11 +36,12 @@ def generate(
     Args:
         run: A run's folder or a shipped model's name. A list of them is an ensemble.
         split: The split's name.
-        out: A file to write: COCO results JSON or, if it ends in `.txt`, a line for each image.
+        out: A file to write: COCO results JSON, or by its suffix JSON Lines, CSV, TSV or text.
         data: A data set other than the one that the run was trained on.
         lang: The language to write, if the model knows several.
         without: "image" or "source", to withhold that input from a model that reads both.
         sources: A text file with a new source sentence for each image.
+        encoding: The encoding of the text file, if it is not Unicode.
         checkpoint: "best", "last" or an epoch.
         overwrite: Whether `out` may exist.
         options: The fields of `DecodeOptions`. Those that are None come from the run's config.
@@ -53,17 +55,12 @@ def generate(
     (21, ['caption', 'image_id'])
     """
     if out is not None:
-        check_output(Path(out), overwrite)
-        if Path(out).suffix.lower() == ".txt" and (
-            options.get("n_best") or options.get("attention")
-        ):
-            raise MmcapError(
-                "a .txt file holds captions only. Use .json for --n-best and --attention."
-            )
+        before = check_output(Path(out), overwrite)
+        check_results_path(Path(out), bool(options.get("n_best") or options.get("attention")))
     runs = open_runs(run)
     images, source = runs[0].dataset(data).split(split), runs[0].config.data.source
     if sources is not None and source is not None:
-        lines = read_aligned(Path(sources), len(images), f"the {split} split")
+        lines = read_aligned(Path(sources), len(images), f"the {split} split", encoding)
         images = images.with_captions(source, [[line] for line in lines])
     request = Request.resolve(
         [one.load(checkpoint) for one in runs], images, lang, without, options
@@ -81,5 +78,5 @@ def generate(
         for row, (image, caption) in enumerate(zip(images.ids, captions, strict=True))
     ]
     if out is not None:
-        hosts.on_lead(write_results, Path(out), results)
+        hosts.on_lead(write_results, Path(out), results, before)
     return results

@@ -11,13 +11,13 @@ import numpy as np
 from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, check_output, read_aligned, write_json
+from mmcap.base.files import PathLike, check_aligned, check_output, write_json
 from mmcap.data.batches import Examples
 from mmcap.data.given import match_ids
 from mmcap.data.names import ImageId
 from mmcap.inference.forced import token_log_probs
 from mmcap.inference.inputs import inputs_for
-from mmcap.ingest.results import is_json, read_entries
+from mmcap.ingest.results import read_results
 from mmcap.runs.run import Checkpoint, open_run
 from mmcap.runs.tasks import resolve_task
 
@@ -32,6 +32,7 @@ def logprob(
     data: PathLike | None = None,
     lang: str | None = None,
     without: str | None = None,
+    encoding: str | None = None,
     checkpoint: Checkpoint = "best",
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:
@@ -46,6 +47,7 @@ def logprob(
         data: A data set other than the one that the run was trained on.
         lang: The captions' language, if the model knows several.
         without: "image" or "source", to withhold that input from a model that reads both.
+        encoding: The encoding of the text file, if it is not Unicode.
         checkpoint: "best", "last" or an epoch.
         overwrite: Whether `out` may exist.
 
@@ -58,20 +60,19 @@ def logprob(
     (['ein', '<eos>'], ['zebra'])
     """
     if out is not None:
-        check_output(Path(out), overwrite)
+        before = check_output(Path(out), overwrite)
     opened = open_run(run)
     images, where = opened.dataset(data).split(split), f"the {split} split"
     if not isinstance(captions, str | OsPath):
         origin, entries = "the list of captions", list(captions)
         if not all(len(pair) == 2 and isinstance(pair[1], str) for pair in entries):
             raise TypeError("logprob(): captions must be a path, or (image id, caption) pairs.")
-    elif is_json(path := Path(captions)):
-        origin, entries = str(path), read_entries(path)
     else:
-        origin, entries = (
-            str(path),
-            list(zip(images.ids, read_aligned(path, len(images), where), strict=True)),
-        )
+        origin = str(captions)
+        ids, texts, _ = read_results(Path(captions), encoding)
+        if ids is None:
+            ids, texts = images.ids, check_aligned(texts, origin, len(images), where)
+        entries = list(zip(ids, texts, strict=True))
     if not entries:
         raise MmcapError("there are no captions to score.")
     vocabulary = opened.vocabulary
@@ -96,5 +97,5 @@ def logprob(
         for (image, text), values in zip(entries, log_probs, strict=True)
     ]
     if out is not None:
-        hosts.on_lead(write_json, Path(out), results)
+        hosts.on_lead(write_json, Path(out), results, before)
     return results

@@ -7,14 +7,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from mmcap.base.files import staged
+from mmcap.base.files import Snapshot, staged
 from mmcap.vision.photos import load
 
 _COLUMNS, _SIDE, _INCHES = 5, 320, 2.4
 _WHOLE = {"box": [0, 0, 1, 1], "name": "whole image"}
 
 
-def draw_attention(photo: Path, result: dict[str, Any], out: Path) -> None:
+def draw_attention(photo: Path, result: dict[str, Any], out: Path, replacing: Snapshot) -> None:
     """`result` is what `describe` gives with attention."""
     picture, words = load(photo, _SIDE), result["words"]
     picture.thumbnail((_SIDE, _SIDE))
@@ -40,5 +40,5 @@ def draw_attention(photo: Path, result: dict[str, Any], out: Path) -> None:
         panel.text(
             0.5, -0.03, remark, ha="center", va="top", transform=panel.transAxes, parse_math=False
         )
-    with staged(out) as new:
+    with staged(out, replacing=replacing) as new:
         figure.savefig(new, format="png", dpi=100)

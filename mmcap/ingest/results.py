@@ -69,7 +69,7 @@ def _unescape(value: Any) -> Any:
     return value[1:] if isinstance(value, str) and _ESCAPED.match(value) else value
 
 
-def _as_delimited(results: Sequence[dict[str, Any]], suffix: str) -> str:
+def as_delimited(results: Sequence[dict[str, Any]], suffix: str) -> str:
     text = as_csv([{key: _escape(value) for key, value in row.items()} for row in results])
     if suffix == ".csv":
         return text
@@ -88,7 +88,7 @@ def write_results(
     if suffix == ".txt":
         write_text(path, "".join(result["caption"] + "\n" for result in results), replacing)
     elif suffix in _DELIMITED:
-        write_text(path, _as_delimited(results, suffix), replacing)
+        write_text(path, as_delimited(results, suffix), replacing)
     elif suffix in (".jsonl", ".ndjson"):
         lines = (json.dumps(result, ensure_ascii=False) + "\n" for result in results)
         write_text(path, "".join(lines), replacing)

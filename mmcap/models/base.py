@@ -11,6 +11,7 @@ from flax import linen as nn
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveInt
 
+from mmcap.base.errors import MmcapError
 from mmcap.base.schema import validate, validate_field
 from mmcap.config.models import ModelConfig, Share
 from mmcap.kernels.dropout import dropout

@@ -4,15 +4,29 @@ import re
 import shutil
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock
+
+from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.console import note, progress_bar, warn
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import PathLike, Snapshot, is_vacant, listing, locked, snapshot
+from mmcap.base.files import (
+    PathLike,
+    Snapshot,
+    is_vacant,
+    listing,
+    locked,
+    read_utf8_json,
+    snapshot,
+    write_json,
+)
 from mmcap.base.schema import validate
+from mmcap.base.shards import Shard, own_shard
 from mmcap.data import recipe as recipes
 from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe
@@ -44,8 +58,8 @@ def _check_out(out: Path, overwrite: bool) -> None:
         raise MmcapError(f"{out} is finished. Choose another --out, or pass --overwrite.")
 
 
-def _begin(out: Path, recipe: Recipe, overwrite: bool) -> Parts:
-    """Open the parts done so far. Finished outputs stay until their replacements are ready."""
+def _begin(out: Path, recipe: Recipe, overwrite: bool) -> None:
+    """Make or check the folder of parts. Old outputs stay until their replacements are ready."""
     if (earlier := Recipe.beside(out / FOLDER)) not in (None, recipe):
         if not overwrite:
             raise MmcapError(
@@ -54,7 +68,6 @@ def _begin(out: Path, recipe: Recipe, overwrite: bool) -> Parts:
             )
         shutil.rmtree(out / FOLDER)
     recipe.save(out / FOLDER)
-    return Parts(out)
 
 
 def _fail(failed: dict[str, str], name: str, error: object) -> None:
@@ -105,13 +118,14 @@ def _extract_missing(
     extractor: Extractor,
     collection: PhotoCollection,
     photos: Sequence[_Listed],
+    own: range,
     boxes: Boxes | None,
     failed: dict[str, str],
 ) -> None:
-    """Extract the photographs that no part holds yet."""
-    lacking = [row for row, photo in enumerate(photos) if photo.stamp not in parts]
-    if done := len(photos) - len(lacking):
-        note(f"resuming after {done:,} of {len(photos):,} photographs")
+    """Extract those of our `own` photographs that no part holds yet."""
+    lacking = [row for row in own if photos[row].stamp not in parts]
+    if done := len(own) - len(lacking):
+        note(f"resuming after {done:,} of {len(own):,} photographs")
     wanted = {(photos[row].name, photos[row].file) for row in lacking}
     read = collection.read({file for _, file in wanted})
     contents = (photo for name, file, photo in read if (name, file) in wanted)
@@ -119,7 +133,7 @@ def _extract_missing(
     found = extractor(contents, (lambda n: boxes.of_record(lacking[n])) if boxes else None)
     items: dict[str, Item] = {}
     with progress_bar() as bar:
-        task = bar.add_task("extracting", total=len(photos), completed=done, rate="")
+        task = bar.add_task("extracting", total=len(own), completed=done, rate="")
         try:
             for count, (row, item) in enumerate(zip(lacking, found, strict=True), 1):
                 if isinstance(item, MmcapError):
@@ -135,6 +149,54 @@ def _extract_missing(
                 parts.add(items)
 
 
+def _own_lock(out: Path, shard: Shard) -> AbstractContextManager[Any]:
+    """Keep out a second process that has the same work."""
+    refusal = f"another process is extracting into {out}. Wait for it."
+    return locked(out if shard.count == 1 else out / f".shard-{shard}", refusal)
+
+
+def _folder_lock(out: Path, shard: Shard) -> AbstractContextManager[Any]:
+    """Shards take turns at the files that they share. A sole process holds this lock already."""
+    return FileLock(out / ".lock") if shard.count > 1 else nullcontext()
+
+
+def _failures_of_all(
+    out: Path, shard: Shard, photos: Sequence[_Listed], own: dict[str, str]
+) -> dict[str, str]:
+    """Record this shard's failures, and add those of the others whose files are unchanged."""
+    names = {photo.stamp: photo.name for photo in photos}
+    by_stamp = {stamp: own[name] for stamp, name in names.items() if name in own}
+    write_json(out / FOLDER / f"{shard}.failed.json", by_stamp)
+    failed = dict(own)
+    for path in (out / FOLDER).glob("*.failed.json"):
+        failed |= {names[k]: cause for k, cause in read_utf8_json(path).items() if k in names}
+    return failed
+
+
+def _join(
+    out: Path,
+    parts: Parts,
+    photos: Sequence[_Listed],
+    recipe: Recipe,
+    before: dict[Path, Snapshot],
+    keep: bool,
+) -> dict[str, Any]:
+    """Write the outputs. With `keep`, the parts stay, so that repaired photographs can be added."""
+    if not (whole := {photo.name: photo.stamp for photo in photos if photo.stamp in parts}):
+        raise MmcapError("no photograph could be read.")
+    _check_unchanged(
+        out, before, f"Move it away and run the command again: the work is in {out / FOLDER}."
+    )
+    # The old outputs go first, so that `prepare` never sees a mixture of old and new.
+    for name in (recipes.FILE, *OUTPUTS):
+        (out / name).unlink(missing_ok=True)
+    recipe.save(out)
+    objects = parts.join(list(whole), list(whole.values()))
+    if not keep:
+        parts.remove()
+    return {"images": len(whole), "objects": objects}
+
+
 @checked
 def extract(
     photos: PathLike,
@@ -146,6 +208,7 @@ def extract(
     threshold: float = 0.5,
     max_objects: int = 7,
     encoding: str | None = None,
+    shard: str | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a vector for each photograph, and with a detector or boxes, its objects.
@@ -160,11 +223,14 @@ def extract(
         threshold: The score that an object must exceed.
         max_objects: The most objects to keep for one photograph.
         encoding: The encoding of `boxes`, if it is not Unicode.
+        shard: "K/N", to do only part K of N, with K from 1 to N. All parts take the same `out`, and
+            the last to finish joins them.
         overwrite: Whether to replace a finished folder, or one begun with other settings.
 
     Returns:
         The numbers of `images` and `objects`, the `extractor`'s settings, and under `failed` the
-        cause for each photograph that was left out.
+        cause for each photograph that was left out. `waiting` counts the photographs that other
+        shards have yet to do. Until it is 0, the numbers are those of this shard.
 
     >>> from PIL import Image
     >>> Path("photos").mkdir()
@@ -179,7 +245,7 @@ def extract(
     recipe = validate(
         Recipe, given | {"threshold": threshold, "max_objects": max_objects}, "extract"
     )
-    before = _output_snapshots(out)
+    own, before = own_shard(shard), _output_snapshots(out)
     _check_out(out, overwrite)
     failed: dict[str, str] = {}
     if file and not file.exists():
@@ -192,21 +258,19 @@ def extract(
         recipe = replace(recipe, boxes="ground truth" if regions.ground_truth else "given")
     extractor = Extractor(recipe)
     out.mkdir(parents=True, exist_ok=True)
-    with locked(out, f"another process is extracting into {out}. Wait for it."):
-        _check_unchanged(out, before, "Choose another --out.")
-        parts = _begin(out, extractor.recipe, overwrite)
-        _extract_missing(parts, extractor, collection, listed, regions, failed)
-        if not (whole := {photo.name: photo.stamp for photo in listed if photo.stamp in parts}):
-            raise MmcapError(f"no photograph in {folder} could be read.")
-        _check_unchanged(
-            out, before, f"Move it away and run the command again: the work is in {out / FOLDER}."
-        )
-        # The old outputs go first, so that `prepare` never sees a mixture of old and new.
-        for name in (recipes.FILE, *OUTPUTS):
-            (out / name).unlink(missing_ok=True)
-        extractor.recipe.save(out)
-        objects = parts.join(list(whole), list(whole.values()))
-        if not failed:  # otherwise the same command adds the photographs once they are repaired
-            parts.remove()
-    summary = {"images": len(whole), "objects": objects, "failed": failed}
-    return summary | {"extractor": asdict(extractor.recipe)}
+    with _own_lock(out, own):
+        with _folder_lock(out, own):
+            _check_unchanged(out, before, "Choose another --out.")
+            _begin(out, extractor.recipe, overwrite)
+            parts, rows = Parts(out, f"{own}-"), own.rows(len(listed))
+        with hosts.alone():
+            _extract_missing(parts, extractor, collection, listed, rows, regions, failed)
+        stamps = [listed[row].stamp for row in rows if listed[row].stamp in parts]
+        summary = {"images": len(stamps), "objects": parts.objects_in(stamps)}
+        with _folder_lock(out, own):
+            if own.count > 1:
+                parts, failed = Parts(out), _failures_of_all(out, own, listed, failed)
+            lacking = [photo.name for photo in listed if photo.stamp not in parts]
+            if not (waiting := sum(name not in failed for name in lacking)):
+                summary = _join(out, parts, listed, extractor.recipe, before, keep=bool(failed))
+    return summary | {"failed": failed, "waiting": waiting, "extractor": asdict(extractor.recipe)}

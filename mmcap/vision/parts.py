@@ -21,8 +21,9 @@ OUTPUTS = ("features.npy", "images.txt", "objects.npz")
 class Parts:
     """Each part holds some photographs' features, under stamps that change when their files do."""
 
-    def __init__(self, out: Path) -> None:
-        self._folder = out / FOLDER
+    def __init__(self, out: Path, prefix: str = "") -> None:
+        """New parts' names start with `prefix`, so that several shards can write at once."""
+        self._folder, self._prefix = out / FOLDER, prefix
         self._places: dict[str, tuple[Path, int]] = {}
         self._objects: dict[str, int] = {}
         self._open: tuple[Path | None, Item] = (None, {})
@@ -45,6 +46,9 @@ class Parts:
     def __contains__(self, stamp: str) -> bool:
         return stamp in self._places
 
+    def objects_in(self, stamps: Sequence[str]) -> int:
+        return sum(self._objects[stamp] for stamp in stamps)
+
     def add(self, items: Mapping[str, Item]) -> None:
         found = list(items.values())
         arrays = {
@@ -57,7 +61,9 @@ class Parts:
                 if k in found[0]
             },
         }
-        paths = (self._folder / f"{number:06}.npz" for number in count(len(self._places)))
+        paths = (
+            self._folder / f"{self._prefix}{number:06}.npz" for number in count(len(self._places))
+        )
         path = next(path for path in paths if not path.exists())
         with staged(path) as new, new.open("wb") as file:
             np.savez(file, allow_pickle=False, **arrays)

@@ -40,13 +40,17 @@ def is_photo(path: Path) -> bool:
     return bool(re.fullmatch(IMAGE_EXTENSION, path.suffix))
 
 
-def photos_in(folder: Path) -> list[Path]:
+def photo_names(folder: Path) -> list[str]:
     """The photographs in a folder and its subfolders, in order of name, without hidden ones."""
     if not folder.is_dir():
         raise MmcapError(f"{folder} is not a folder. Name the one with the photographs.")
-    if not (found := list(filter(is_photo, files_below(folder)))):
+    if not (found := [str(path) for path in files_below(folder) if is_photo(path)]):
         raise MmcapError(f"{folder} holds no photographs ({FORMATS}).")
     return found
+
+
+def photos_in(folder: Path) -> list[Path]:
+    return list(map(Path, photo_names(folder)))
 
 
 def record_named(name: str) -> Record:

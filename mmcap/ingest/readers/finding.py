@@ -1,5 +1,6 @@
 """Finding a format's files in the folder that the user names."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,8 +23,9 @@ def named(folder: Path, pattern: str) -> list[Path]:
 def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """The files in a folder and its subfolders, in order of name, without hidden ones."""
     above |= {folder.resolve()}
-    for path in listing(folder):
-        if not path.is_dir():
+    # The names are sorted before they become paths, which take five times the memory.
+    for name in sorted(name for name in os.listdir(folder) if not name.startswith(".")):  # noqa: PTH208
+        if not (path := folder / name).is_dir():
             yield path
         elif path.resolve() not in above:  # a link can lead back up
             yield from files_below(path, above)
