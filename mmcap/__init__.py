@@ -28,10 +28,12 @@ if TYPE_CHECKING:
     from mmcap.reports.report import report
     from mmcap.runs.inspect import inspect
     from mmcap.runs.pack import average, pack
+    from mmcap.training.callbacks import Callback
     from mmcap.training.train import train
     from mmcap.vision.extract import extract
 
 __all__ = [
+    "Callback",
     "MmcapError",
     "Model",
     "__version__",
@@ -63,6 +65,7 @@ __all__ = [
 # These are imported on first use, since JAX takes seconds to load.
 _PACKAGES = ("data", "decoding", "metrics", "models")
 _HOMES = {
+    "Callback": "training.callbacks",
     "Model": "inference.load",
     "ablate": "experiments.ablate",
     "average": "runs.pack",

@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 import mmcap
 from mmcap.config.keys import TrainConfig
 from mmcap.runs.checkpoints import Checkpoints
-from mmcap.training import epoch
+from mmcap.training import epoch, loop
 from mmcap.training.step import Settings, make_optimizer, make_step, placed
+from mmcap.training.trainer import stacked
 
 
 def change_in_one_step(name, **settings):
@@ -52,11 +53,38 @@ def test_seeds_in_one_program_train_as_they_do_in_turn(data, tmp_path, monkeypat
     with pytest.raises(KeyboardInterrupt):
         mmcap.ablate(study, data, tmp_path / "together", overrides, together=True)
     mmcap.ablate(study, data, tmp_path / "together", overrides, together=True)
-    assert groups == [True, False, True, True]  # the seed that lost its first epoch catches up
+    assert (
+        groups == [True] * 4
+    )  # the seed that lost its first epoch catches up, in the same program
     for seed in range(3):
         runs = [tmp_path / way / f"runs/all-m-seed{seed}" for way in ("turn", "together")]
         jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), *map(last_state, runs))
         assert metrics_of(runs[0]) == [pytest.approx(x, rel=1e-4) for x in metrics_of(runs[1])]
+
+
+def test_the_program_stays_the_same_when_a_seed_stops(data, tmp_path, monkeypatch):
+    study = write(tmp_path / "s.yaml", "{systems: {m: elliott/mlm}, seeds: [0, 1, 2]}")
+    overrides = TINY | {"train.max_epochs": 3, "train.optimizer": "sgd", "train.buckets": [[1, 12]]}
+    mmcap.ablate(study, data, tmp_path / "all", overrides, together=True)
+    shapes = set()
+
+    def spying(*arguments):
+        def update(state, settings, batch):
+            shapes.add((arguments, settings.seed.shape, batch["tokens"].shape))
+            return make_step(*arguments)(state, settings, batch)
+
+        return update
+
+    def unfinished(trainers):
+        return [one for one in trainers if len(one.progress.history) <= one.run.config.seed]
+
+    monkeypatch.setattr(epoch, "make_step", spying)
+    monkeypatch.setattr(loop, "_unfinished", unfinished)
+    mmcap.ablate(study, data, tmp_path / "some", overrides, together=True)
+    assert len(shapes) == 1
+    for seed in range(3):
+        whole, cut = (metrics_of(tmp_path / x / f"runs/all-m-seed{seed}") for x in ("all", "some"))
+        assert cut == [pytest.approx(line, rel=1e-4) for line in whole[: seed + 1]]
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -64,7 +92,7 @@ def test_each_seed_in_one_program_has_its_own_learning_rate(precision):
     model, params, batch = random_model("elliott/mlm")
     config = TrainConfig(optimizer="sgd", precision=precision)
     one = jax.device_get(placed(params, make_optimizer(config).init(params), 0))
-    state, both = epoch._stacked([one, one]), epoch._stacked([batch, batch], axis=1)
+    state, both = stacked([one], 2), stacked([batch], 2, axis=1)
     settings = Settings(np.uint32([0, 0]), np.float32([1, 0.5]))
     after = make_step(model, config, True)(state, settings, both).params["output_bias"]
     full, half = np.asarray(after) - one.params["output_bias"][None]

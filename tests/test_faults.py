@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import formats
 import jax
@@ -21,7 +22,7 @@ import mmcap
 from mmcap import MmcapError
 from mmcap.data.store import Dataset
 from mmcap.runs.run import Run
-from mmcap.training import epoch
+from mmcap.training import epoch, loop
 
 CONFIG, GERMAN = "elliott/mlm", TINY | {"data.target": "de"}
 STEPS = 24  # in an epoch
@@ -62,6 +63,27 @@ def test_ctrl_c_saves_that_very_step_and_then_exits(data, trained, tmp_path, mon
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert_ends_as_unbroken(tmp_path, data, trained)
     assert len(list((tmp_path / "checkpoints").iterdir())) <= 3
+
+
+@pytest.mark.parametrize("loader", ["plain", "tf.data"])
+def test_a_crash_loses_at_most_ten_minutes(data, trained, tmp_path, monkeypatch, loader):
+    clock, make_step = SimpleNamespace(minutes=0), epoch.make_step
+
+    def a_minute_each(*arguments):
+        def update(*inputs):
+            clock.minutes += 1
+            if clock.minutes == STEPS + 23:
+                raise MemoryError
+            return make_step(*arguments)(*inputs)
+
+        return update
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(epoch, "make_step", a_minute_each)
+        patch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: 60 * clock.minutes))
+        mmcap.train(CONFIG, data, tmp_path, GERMAN | {"train.loader": loader})
+    assert sorted(Run(tmp_path).checkpoints.steps()) == [STEPS, STEPS + 10, STEPS + 20]
+    assert_ends_as_unbroken(tmp_path, data, trained)
 
 
 def test_a_loss_that_is_not_finite_stops_at_the_last_good_state(
@@ -197,7 +219,7 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("run.json", {"version": 3, "data": None}, "version 3.*Upgrade"),
+        ("run.json", {"version": 99, "data": None}, "version 99.*Upgrade"),
         ("run.json", {"widths": {"image": "wide"}}, r"widths\.image"),
         ("run.json", {"widths": {}}, "do not belong together"),
         ("vocabulary.json", {"words": ["ein"]}, "do not belong together"),

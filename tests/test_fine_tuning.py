@@ -190,7 +190,7 @@ def test_an_interrupted_self_critical_run_resumes_exactly(
         loop.train_epoch,
     )
 
-    def stopping_early(trainers, _):
+    def stopping_early(trainers, *_):
         monkeypatch.setattr(loop, "train_epoch", lambda *_: 1 / 0)
         return train_epoch(trainers, lambda: True)
 
@@ -200,4 +200,6 @@ def test_an_interrupted_self_critical_run_resumes_exactly(
     monkeypatch.undo()
     mmcap.train(*job)
     jax.tree.map(assert_array_equal, last_state(tmp_path), last_state(critical))
-    assert metrics_of(tmp_path) == [pytest.approx(line) for line in metrics_of(critical)]
+    resumed, unbroken = metrics_of(tmp_path), metrics_of(critical)
+    assert resumed[0].pop("start") == unbroken[0].pop("start")
+    assert resumed == [pytest.approx(line) for line in unbroken]

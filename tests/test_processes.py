@@ -60,6 +60,38 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(trained, data, tmp
     assert not list(run.rglob("*tmp*"))
 
 
+WITHOUT_FLOCK = """
+import errno, fcntl, pathlib, signal, sys
+from unittest.mock import Mock
+fcntl.flock = Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented"))
+from mmcap.cli import main
+from mmcap.training import loop
+
+name, run = sys.argv.pop(1), pathlib.Path(sys.argv[-1])
+usual = getattr(loop, name)
+
+def signalled(*arguments):
+    assert (run / ".lock").exists()
+    signal.raise_signal(signal.SIGTERM)
+    return usual(*arguments)
+
+setattr(loop, name, signalled)
+main()
+"""
+
+
+@pytest.mark.parametrize(("moment", "steps"), [("training_data", []), ("train_epoch", [1])])
+def test_sigterm_leaves_no_lock_on_a_file_system_without_flock(data, tmp_path, moment, steps):
+    overrides = as_arguments(TINY | {"data.target": "de"})
+    arguments = [moment, "train", "elliott/mlm", *overrides, "--data", data, "--out", tmp_path]
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_FLOCK, *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == -signal.SIGTERM, done.stderr
+    assert Run(tmp_path).checkpoints.steps() == steps
+    assert not (tmp_path / ".lock").exists()
+
+
 def test_one_device_trains_as_two_do_without_dropout(data, tmp_path):
     overrides = TINY | {"model.dropout": 0, "train.max_epochs": 1, "train.optimizer": "sgd"}
     mmcap.train("elliott/mlm", data, tmp_path / "two", overrides)

@@ -99,7 +99,6 @@ def test_more_epochs_continue_a_run_exactly(trained, data, tmp_path):
     mmcap.train(
         "elliott/mlm", data, tmp_path, GERMAN | {"train.max_epochs": 2, "train.tensorboard": True}
     )
-    assert len(list((tmp_path / "tensorboard").iterdir())) == 2
     mmcap.train("elliott/mlm", data, tmp_path, GERMAN)
     assert metrics_of(tmp_path) == metrics_of(trained("elliott/mlm"))
 

@@ -1,14 +1,16 @@
 """Everything that depends on the devices: their count, and pmap over them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mmcap.base import hosts
 
 AXIS = "devices"
+_UPLOAD_BYTES = 64 << 20  # at a time
 
 
 def on_cpu() -> bool:
@@ -26,15 +28,57 @@ def common_rows(rows: int) -> int:
     return jax.device_count() << (padded_rows(rows) // jax.device_count() - 1).bit_length()
 
 
+def free_bytes() -> int | None:
+    """The memory that is left on the fullest of this host's devices, if they tell."""
+    known = [device.memory_stats() or {} for device in jax.local_devices()]
+    if not all("bytes_limit" in one for one in known):
+        return None
+    return min(one["bytes_limit"] - one.get("bytes_in_use", 0) for one in known)
+
+
+class Sharded(NamedTuple):
+    """A batch that is on the devices already, with a first axis for the device."""
+
+    shares: Any
+
+
 def _split(batch: Any) -> Any:
+    if isinstance(batch, Sharded):
+        return batch.shares
     count = jax.local_device_count()
     return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
 
 
+def _sharding(*axes: str) -> jax.NamedSharding:
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (AXIS,))
+    return jax.NamedSharding(mesh, jax.P(*axes))
+
+
+def shard(batch: Any) -> Sharded:
+    """Send each device its share of the rows, ahead of `update_in_parallel` or `map_rows`."""
+    return Sharded(jax.device_put(_split(batch), _sharding(AXIS)))
+
+
 def replicate(tree: Any) -> Any:
     """Put a copy on every device, laid out as `update_in_parallel` returns its state."""
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (AXIS,))
-    return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+    return jax.device_put(tree, _sharding())
+
+
+_set_rows = jax.jit(
+    lambda table, rows, start: jax.lax.dynamic_update_slice_in_dim(table, rows, start, 0),
+    donate_argnums=0,
+)
+
+
+def upload(table: Any) -> jax.Array:
+    """Replicate a matrix, a block of rows at a time, so that the host never holds all of it."""
+    rows, width = table.shape
+    block = min(rows, max(1, _UPLOAD_BYTES // (width * table.dtype.itemsize)))
+    copy = jnp.zeros(table.shape, table.dtype, device=_sharding())
+    for start in [*range(0, rows - block, block), rows - block]:  # the last block overlaps
+        values = replicate(table[np.arange(start, start + block)])
+        copy = _set_rows(copy, values, start).block_until_ready()
+    return copy
 
 
 def update_in_parallel(update: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any, Any], Any]:

@@ -83,6 +83,14 @@ class TrainConfig:
     loader: Literal["tf.data", "plain"] = key(
         "tf.data", in_step=False, in_scores=False, fixed_on_resume=False
     )
+    resident: bool | None = key(None, in_step=False, in_scores=False, fixed_on_resume=False)
+    steps_per_dispatch: Annotated[int, Field(ge=1, le=10_000)] | None = key(
+        None, in_step=False, in_scores=False, fixed_on_resume=False
+    )
+    checkpoint_minutes: PositiveFloat | None = key(
+        10.0, in_step=False, in_scores=False, fixed_on_resume=False
+    )
+    log_every: PositiveInt = key(50, in_step=False, in_scores=False, fixed_on_resume=False)
     keep_epochs: PositiveInt = key(1, in_step=False, in_scores=False, fixed_on_resume=False)
     tensorboard: bool = key(False, in_step=False, in_scores=False, fixed_on_resume=False)
 

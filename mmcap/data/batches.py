@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypedDict
 
 import numpy as np
@@ -11,6 +12,7 @@ from mmcap.config.keys import DataConfig
 from mmcap.data.objects import select_objects
 from mmcap.data.ragged import Ragged, offsets_of, ranks_within
 from mmcap.data.store import Split
+from mmcap.data.tables import NO_ROW, MeanObjects, Stored, read_rows
 from mmcap.data.task import FEATURES, Task
 from mmcap.text.vocabulary import BOS, Vocabulary
 
@@ -115,19 +117,21 @@ class SplitInputs:
             return np.zeros(len(self.rows), np.int64)
         return np.maximum.reduceat(self.sources.sentences.lengths, self.sources.offsets[:-1])
 
-    def _objects(self, objects: Ragged, images: Rows, width: int) -> tuple[np.ndarray, np.ndarray]:
-        rows, real = objects.pad(images, width)
-        features = self.arrays["object_features"]
-        padded = np.zeros((*real.shape, features.shape[1]), np.float32)
-        padded[real] = features[rows[real]]
-        return padded, real.sum(axis=1, dtype=np.int32)
-
-    def _image(self, images: Rows) -> np.ndarray:
-        if "image" in self.arrays:
-            return self.arrays["image"][self.rows[images]].astype(np.float32)
-        assert self.objects is not None  # their mean stands in for the image
-        objects, counts = self._objects(self.objects, images, self.objects.lengths[images].max())
-        return objects.sum(axis=1) / np.maximum(counts, 1, dtype=np.float32)[:, None]
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        """The features of a batch, by name, with the arrays whose rows `locate` numbers."""
+        stored = {}
+        if "image" in self.task.inputs and "image" in self.arrays:
+            stored["image"] = Stored(self.arrays["image"], self.rows)
+        elif "image" in self.task.inputs:
+            assert self.objects is not None  # their mean stands in for the image
+            means = MeanObjects(self.arrays["object_features"], self.objects)
+            stored["image"] = Stored(means, np.arange(len(self.rows)))
+        if "objects" in self.task.inputs and self.objects is not None:
+            stored["objects"] = Stored(self.arrays["object_features"], self.objects.values)
+        if self.sources is not None and not isinstance(vectors := self.sources.sentences, Ragged):
+            stored["source_vector"] = Stored(vectors, np.arange(len(vectors)))
+        return stored
 
     def describe_objects(self, image: int) -> list[dict[str, Any]]:
         """The box, score and label, where known, of each object that the model reads."""
@@ -138,29 +142,39 @@ class SplitInputs:
         rows = self.objects.values[self.objects.offsets[image] : self.objects.offsets[image + 1]]
         return [{key: array[row].tolist() for key, array in known.items()} for row in rows]
 
-    def gather(self, images: Rows, items: int, sentences: Rows | int = 0, words: int = 0) -> Arrays:
-        """The inputs of these images. A FILLER row repeats the first image of the split.
-
-        `sentences` picks among an image's source sentences, which are cut or padded to `words`.
-        """
+    def locate(self, images: Rows, items: int, sentences: Rows | int = 0, words: int = 0) -> Arrays:
+        """What `gather` gives, but with row numbers in place of the `stored` features."""
         batch: Arrays = {"index": images.astype(np.int32)}
         images = np.maximum(images, 0)
-        if "image" in self.task.inputs:
-            batch["image"] = self._image(images)
+        if "image" in self.stored:
+            batch["image"] = self.stored["image"].rows[images]
         if "objects" in self.task.inputs and self.objects is not None:
-            batch["objects"], batch["object_count"] = self._objects(self.objects, images, items - 1)
-        for name in batch.keys() & FEATURES:
-            batch[name] /= self.scale
+            batch["objects"], real = self.objects.pad(images, items - 1, NO_ROW)
+            batch["object_count"] = real.sum(axis=1, dtype=np.int32)
         if self.sources is not None:
             first, stop = self.sources.offsets[images], self.sources.offsets[images + 1]
             known, chosen = self.sources.sentences, first + sentences % (stop - first)
             if isinstance(known, Ragged):
                 batch["source"] = known.pad(chosen, words)[0]
             else:
-                batch["source_vector"] = known[chosen]
+                batch["source_vector"] = chosen
         if "language" in self.task.inputs:
             batch["language"] = np.full(len(images), self.language, np.int32)
         return batch
+
+    def read(self, located: Arrays) -> Arrays:
+        """Replace the row numbers of `locate` by the features."""
+        features = {name: read_rows(x.array, located[name]) for name, x in self.stored.items()}
+        for name in features.keys() & FEATURES:
+            features[name] /= self.scale
+        return located | features
+
+    def gather(self, images: Rows, items: int, sentences: Rows | int = 0, words: int = 0) -> Arrays:
+        """The inputs of these images. A FILLER row repeats the first image of the split.
+
+        `sentences` picks among an image's source sentences, which are cut or padded to `words`.
+        """
+        return self.read(self.locate(images, items, sentences, words))
 
 
 @dataclass(frozen=True)
@@ -191,6 +205,25 @@ def common_width(longest: int) -> int:
     return max(2 * _WIDTH_STEP, int(longest + -longest % _WIDTH_STEP))
 
 
+def locate_batch(
+    inputs: SplitInputs,
+    examples: Examples,
+    rows: Rows,
+    items: int,
+    steps: int,
+    sentences: Rows | int = 0,
+) -> Arrays:
+    """What `build_batch` gives, but with row numbers in place of the features."""
+    real, rows = rows != FILLER, np.maximum(rows, 0)
+    targets, present = examples.tokens.pad(rows, steps)
+    return {
+        **inputs.locate(np.where(real, examples.images[rows], FILLER), items, sentences, steps),
+        "tokens": shifted(targets),
+        "targets": targets,
+        "weights": (present & real[:, None]).astype(np.float32),
+    }
+
+
 def build_batch(
     inputs: SplitInputs,
     examples: Examples,
@@ -203,14 +236,7 @@ def build_batch(
 
     Source sentences take the same number of steps, so that they add no shapes to compile.
     """
-    real, rows = rows != FILLER, np.maximum(rows, 0)
-    targets, present = examples.tokens.pad(rows, steps)
-    return {
-        **inputs.gather(np.where(real, examples.images[rows], FILLER), items, sentences, steps),
-        "tokens": shifted(targets),
-        "targets": targets,
-        "weights": (present & real[:, None]).astype(np.float32),
-    }
+    return inputs.read(locate_batch(inputs, examples, rows, items, steps, sentences))
 
 
 def fill(rows: np.ndarray, size: int) -> Rows:

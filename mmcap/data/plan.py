@@ -4,6 +4,7 @@ The shape depends on (epoch, n) alone and the rows on (seed, epoch, n). So a run
 and runs that differ only in their seed share every compiled program.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from mmcap.data.batches import FILLER
 Shape = tuple[int, int]  # items, steps
 
 MAX_SHAPES = 16
+ACCELERATOR_SHAPES = 4  # there, compiling is slower and padding is cheaper
 # One more shape has to save this many padded tokens an epoch to be worth compiling.
 _SHAPE_COST = 1000
 _GOLDEN = (5**0.5 - 1) / 2
@@ -26,14 +28,17 @@ def _chunk(values: np.ndarray, batch_size: int, filler: int) -> np.ndarray:
 
 
 def fastest_steps(
-    lengths: Int[np.ndarray, " examples"], batch_size: int, compile_cost: int = 1
+    lengths: Int[np.ndarray, " examples"],
+    batch_size: int,
+    compile_cost: int = 1,
+    most: int = MAX_SHAPES,
 ) -> list[int]:
     """The bucket lengths that cost least in padding and compiling, by dynamic programming."""
     needs, counts = np.unique(_chunk(np.sort(lengths), batch_size, 0)[:, -1], return_counts=True)
     rows = np.concatenate([[0], np.cumsum(counts)]) * batch_size
     # best[j] is the cheapest way to cover the j shortest needs with the shapes allowed so far.
     best: list[tuple[float, list[int]]] = [(np.inf if n else 0, []) for n in rows]
-    for _ in range(MAX_SHAPES):
+    for _ in range(most):
         best = best[:1] + [
             min(
                 (
@@ -45,6 +50,17 @@ def fastest_steps(
             for j, need in enumerate(needs, 1)
         ]
     return best[-1][1]
+
+
+def fewer_shapes(shapes: Sequence[Shape], most: int) -> dict[Shape, Shape]:
+    """Map each batch's shape to one of `most` that holds it, with the least padding in all.
+
+    The shapes must have the same number of items.
+    """
+    kept = sorted({steps for _, steps in shapes})
+    if len(kept) > most:
+        kept = fastest_steps(np.array([steps for _, steps in shapes]), 1, 0, most)
+    return {(items, steps): (items, kept[bisect_left(kept, steps)]) for items, steps in set(shapes)}
 
 
 def _first_to_hold(sizes: np.ndarray, buckets: np.ndarray) -> np.ndarray:
@@ -76,6 +92,11 @@ class Plan:
 
     def __len__(self) -> int:
         return len(self._shapes)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """The shape of each batch, in no particular order."""
+        return [(items, steps) for items, steps in self._shapes.tolist()]
 
     def epoch(self, seed: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Every step's rows, and its shape."""

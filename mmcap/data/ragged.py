@@ -31,10 +31,12 @@ class Ragged:
     def lengths(self) -> Int[np.ndarray, " rows"]:
         return np.diff(self.offsets)
 
-    def pad(self, rows: Int[np.ndarray, " batch"], width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The chosen rows, cut or filled with zeros to `width`, and a mask of their real values."""
+    def pad(
+        self, rows: Int[np.ndarray, " batch"], width: int, filler: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The chosen rows, cut or filled up to `width`, and a mask of their real values."""
         positions = self.offsets[rows, None] + np.arange(width)
         real = positions < self.offsets[rows + 1, None]
-        padded = np.zeros(real.shape, self.values.dtype)
+        padded = np.full(real.shape, filler, self.values.dtype)
         padded[real] = self.values[positions[real]]
         return padded, real

@@ -1,29 +1,34 @@
 """Batches built ahead of the train step by tf.data, or in turn where TensorFlow is absent."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mmcap.data.batches import ARRAYS, Arrays
 from mmcap.data.tensorflow import tensorflow
 
+T = TypeVar("T")
+
 _AHEAD = 4
 _DTYPES = {name: dtype for name, (dtype, _) in ARRAYS.items()}
 
 
-def _through_tf_data(tf: Any, build: Callable[[int], Arrays], steps: int) -> Iterator[Arrays]:
+def _through_tf_data(
+    tf: Any, build: Callable[[int], Arrays], steps: int, dtypes: Mapping[str, Any]
+) -> Iterator[Arrays]:
     """tf.data wants the same columns in every batch, so those that one lacks travel as scalars."""
 
     def all_columns(step: np.ndarray) -> list[np.ndarray]:
         batch = build(int(step))
-        return [batch.get(name, np.zeros((), dtype)) for name, dtype in _DTYPES.items()]
+        return [batch.get(name, np.zeros((), dtype)) for name, dtype in dtypes.items()]
 
     def load(step: Any) -> dict[str, Any]:
-        types = list(map(tf.as_dtype, _DTYPES.values()))
+        types = list(map(tf.as_dtype, dtypes.values()))
         arrays = tf.numpy_function(all_columns, [step], types, stateful=False)
-        return dict(zip(_DTYPES, arrays, strict=True))
+        return dict(zip(dtypes, arrays, strict=True))
 
     load = tf.autograph.experimental.do_not_convert(load)
     dataset = tf.data.Dataset.range(steps).map(load, num_parallel_calls=2, deterministic=True)
@@ -34,9 +39,28 @@ def _through_tf_data(tf: Any, build: Callable[[int], Arrays], steps: int) -> Ite
     return ({name: x for name, x in batch.items() if x.ndim} for batch in batches)
 
 
-def open_stream(loader: str) -> Callable[[Callable[[int], Arrays], int], Iterator[Arrays]]:
-    """Return a function of (build, steps) that yields build(0), ..., build(steps - 1)."""
+def open_stream(
+    loader: str, dtypes: Mapping[str, np.dtype] | None = None
+) -> Callable[[Callable[[int], Arrays], int], Iterator[Arrays]]:
+    """Return a function of (build, steps) that yields build(0), ..., build(steps - 1).
+
+    `dtypes` names the arrays whose type is not that of a `Batch`.
+    """
     if loader == "plain" or find_spec("tensorflow") is None:
         return lambda build, steps: map(build, range(steps))
     tf = tensorflow()
-    return lambda build, steps: _through_tf_data(tf, build, steps)
+    return lambda build, steps: _through_tf_data(tf, build, steps, {**_DTYPES, **(dtypes or {})})
+
+
+def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
+    """Yield the items, while another thread makes the next one.
+
+    A GPU program with a loop in it can hold up the thread that started it, so the asynchronous
+    dispatch of JAX is not enough to let the host work beside the device.
+    """
+    end: Any = object()
+    with ThreadPoolExecutor(1, "mmcap-prefetch") as worker:
+        coming = worker.submit(next, items, end)
+        while (item := coming.result()) is not end:
+            coming = worker.submit(next, items, end)
+            yield item

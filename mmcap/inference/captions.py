@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxtyping import Float
 from mmcap.base import devices, hosts
 from mmcap.base.console import note, progress_bar
 from mmcap.data.batches import FILLER, Arrays, SplitInputs, by_length
+from mmcap.data.stream import prefetched
 from mmcap.decoding import Decoded, DecodeOptions, decode, precompute
 from mmcap.decoding.sampling import draws_shape
 from mmcap.models.base import Captioner
@@ -142,13 +144,17 @@ def caption_all(members: Sequence[Member], options: DecodeOptions) -> list[Capti
     lengths = np.max([member.inputs.source_lengths for member in members], axis=0)
     size, items = _batch_size(options, len(lengths)), first.items * first.task.sees
     budget = _MOST_SOURCE_TOKENS if lengths.any() else np.iinfo(np.int64).max
-    captions = {}
+
+    def build(rows: np.ndarray, words: int) -> tuple[np.ndarray, list[Arrays], np.ndarray | None]:
+        share = hosts.own_share(rows)
+        batches = [own.gather(share, own.common_items, words=words) for _, own in members]
+        return rows, batches, _draws(options, share)
+
+    built, captions = starmap(build, by_length(lengths, size, budget, jax.device_count())), {}
     with progress_bar() as bar:
         task = bar.add_task("decoding", total=len(lengths), rate="")
-        for rows, words in by_length(lengths, size, budget, jax.device_count()):
-            share = hosts.own_share(rows)
-            batches = [own.gather(share, own.common_items, words=words) for _, own in members]
-            found = search(batches, _draws(options, share))
+        for rows, batches, draws in prefetched(built):
+            found = search(batches, draws)
             sources = np.zeros((len(rows), 0), int)
             if options.attention and "source" in batches[0]:
                 sources = hosts.joined(batches[0]["source"])

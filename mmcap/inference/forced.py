@@ -11,11 +11,13 @@ from jaxtyping import Float
 
 from mmcap.base import devices, hosts
 from mmcap.data.batches import FILLER, Examples, SplitInputs, build_batch, by_length
+from mmcap.data.stream import prefetched
 from mmcap.kernels.precision import matmul_precision
 from mmcap.models.base import Captioner
 from mmcap.runs.run import Trained
 
-_ROWS, _TOKENS = 64, 8192  # the most in a batch
+# The most rows and tokens in a batch. An accelerator needs larger batches to be kept busy.
+_CPU_LIMITS, _ACCELERATOR_LIMITS = (64, 8192), (512, 16384)
 
 
 @cache
@@ -47,10 +49,13 @@ def _each(
     """Yield each example's number and result. No sentence is cut, and few shapes are compiled."""
     lengths = np.maximum(examples.tokens.lengths, inputs.source_lengths[examples.images])
     items = int(inputs.items.max())
-    for rows, steps in by_length(lengths, devices.padded_rows(_ROWS), _TOKENS, jax.device_count()):
-        real = rows[rows != FILLER]
-        batch = build_batch(inputs, examples, hosts.own_share(rows), items, steps)
-        yield from zip(real, function(trained.params, batch), strict=False)
+    size, budget = _CPU_LIMITS if devices.on_cpu() else _ACCELERATOR_LIMITS
+    batches = (
+        (rows, build_batch(inputs, examples, hosts.own_share(rows), items, steps))
+        for rows, steps in by_length(lengths, devices.padded_rows(size), budget, jax.device_count())
+    )
+    for rows, batch in prefetched(batches):
+        yield from zip(rows[rows != FILLER], function(trained.params, batch), strict=False)
 
 
 def token_log_probs(trained: Trained, inputs: SplitInputs, examples: Examples) -> list[np.ndarray]:

@@ -28,7 +28,7 @@ from mmcap.models.base import Captioner, Params
 from mmcap.models.registry import build_model, declared_inputs, initial_params
 from mmcap.runs import training_images
 from mmcap.runs.checkpoints import Checkpoints
-from mmcap.runs.history import History, best_epoch
+from mmcap.runs.history import History, best_epoch, with_start
 from mmcap.runs.metadata import RunMetadata, digest_of
 from mmcap.runs.names import MARKER, locate_run, shipped_runs
 from mmcap.runs.packed import METRICS_FILE, WEIGHTS, Packed, write_weights
@@ -208,7 +208,7 @@ class Run:
     def kept_epochs(self) -> list[int]:
         """The epochs whose checkpoints it still has."""
         steps = [] if self.packed else self.checkpoints.steps()
-        return [line["epoch"] for line in self.history() if line["step"] in steps]
+        return [line["epoch"] for line in with_start(self.history()) if line["step"] in steps]
 
     def load(self, checkpoint: Checkpoint) -> "Trained":
         """The model at the "best" epoch, the "last" finished one, or the one of this number."""
@@ -227,7 +227,7 @@ class Run:
                 f"{self.path} has no checkpoint of epoch {epoch}, only of {some(kept, 20)}. "
                 "Train with train.keep_epochs to keep more."
             )
-        params = self.checkpoints.params(history[epoch - 1]["step"])
+        params = self.checkpoints.params(history[epoch - 1]["step"] if epoch else 0)
         self.check_params(params)
         return Trained(self, devices.replicate(params), (epoch,))
 

@@ -1,4 +1,4 @@
-"""Holding back SIGTERM and Ctrl-C until training has saved its state."""
+"""Holding back SIGTERM and Ctrl-C until training has saved its state and released its locks."""
 
 import signal
 import threading
@@ -6,6 +6,36 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from mmcap.base import hosts
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM leave the block as an exception would, and only then end the process.
+
+    Take locks inside this block. On a file system without `flock`, a lock is a file that stays
+    behind if the process dies while it holds it.
+    """
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
 
 
 @contextmanager

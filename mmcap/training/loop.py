@@ -1,22 +1,30 @@
 """The epoch loop: train, validate, save."""
 
 import math
+import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from copy import deepcopy
 from typing import Any
 
-from mmcap.base import hosts
-from mmcap.base.console import note
+import jax
+
+from mmcap.base import devices, hosts
+from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError
 from mmcap.data.store import Dataset
 from mmcap.runs.checkpoints import Saved
 from mmcap.runs.history import PartEpoch, Progress, best_epoch
 from mmcap.runs.run import Run, Trained
 from mmcap.training import schedule
-from mmcap.training.epoch import Trainer, train_epoch
+from mmcap.training.callbacks import Callback
+from mmcap.training.epoch import Program, train_epoch
 from mmcap.training.interrupts import deferred_interrupts
 from mmcap.training.self_critical import ScstSampler
 from mmcap.training.step import TrainState, initial_state
 from mmcap.training.task_data import feed_for, training_data, validation_data
+from mmcap.training.tensorboard import TensorBoard
+from mmcap.training.trainer import Trainer
 from mmcap.training.validation import Validation
 
 
@@ -32,26 +40,21 @@ def _state(run: Run, saved: Saved | None) -> TrainState:
     return state.restored(saved.params, saved.optimizer_leaves, saved.step)
 
 
-def _report(run: Run, line: dict[str, Any]) -> None:
-    scores = ", ".join(
+def _scores(line: dict[str, Any]) -> str:
+    return ", ".join(
         f"{key[4:]} {value:.2f}"
         for key, value in line.items()
         if key.startswith("val_") and key != "val_seconds"
     )
+
+
+def _report(line: dict[str, Any]) -> None:
     name = "reward" if "train_reward" in line else "loss"
     note(
         f"epoch {line['epoch']}: {name} {line[f'train_{name}']:.3f}, "
         f"{line['train_tokens'] / line['train_seconds']:,.0f} tokens/s; "
-        f"validation {scores}{' (best)' if line['best'] else ''}"
+        f"validation {_scores(line)}{' (best)' if line['best'] else ''}"
     )
-    if run.config.train.tensorboard:
-        from tensorboardX import SummaryWriter
-
-        with SummaryWriter(
-            str(run.path / "tensorboard"), filename_suffix=f".{line['epoch']}"
-        ) as writer:
-            for key in line.keys() - {"epoch", "best"}:
-                writer.add_scalar(key, line[key], line["epoch"])
 
 
 def _check_finite(run: Run, epoch: int, value: float) -> None:
@@ -62,68 +65,124 @@ def _check_finite(run: Run, epoch: int, value: float) -> None:
         )
 
 
-def _line(trainer: Trainer, validation: Validation, done: PartEpoch) -> dict[str, Any]:
-    """Validate a finished epoch, and give its line of metrics."""
-    run, state, history = trainer.run, trainer.state, trainer.progress.history
-    line: dict[str, Any] = {
-        "epoch": len(history) + 1,
-        "step": int(state.step),
-        "learning_rate": trainer.learning_rate(done.batches - 1),
-        "train_loss": done.loss / done.tokens,
-        "train_tokens": done.tokens,
-        "train_seconds": round(done.seconds, 3),
-        **validation.measure(Trained(run, state.stored[0])),
-    }
-    if sums := done.tallies:
-        line["train_reward"] = 100 * sums["reward"] / sums["samples"]
-        line["reward_seconds"] = round(sums["reward_seconds"], 3)
-    _check_finite(run, line["epoch"], line["val_perplexity"])
-    return line | {"best": schedule.improves(run.config.train.select, line, history)}
-
-
 def _save(trainer: Trainer) -> None:
     run, state, progress = trainer.run, trainer.state, trainer.progress
     run.checkpoints.save(int(state.step), *state.stored, progress)
     if progress.part is None:
         run.write_metrics(progress.history)
-        _report(run, progress.history[-1])
+        _report(progress.history[-1])
 
 
-def _record(trainer: Trainer, validation: Validation, done: PartEpoch) -> None:
-    """Save a part of an epoch, or validate and save a whole one."""
-    run, history = trainer.run, trainer.progress.history
-    _check_finite(run, len(history) + 1, done.loss)
-    if done.batches < len(trainer.feed):
-        trainer.progress = Progress(history, done)
-    else:
-        trainer.progress = Progress([*history, _line(trainer, validation, done)])
-    hosts.on_lead(_save, trainer)
+class _Recorder:
+    """Validates and saves one run, and tells its callbacks. Only the lead host has any."""
+
+    def __init__(
+        self, trainer: Trainer, validation: Validation, callbacks: Sequence[Callback]
+    ) -> None:
+        self._trainer, self._validation, self.callbacks = trainer, validation, callbacks
+        self._start: dict[str, Any] | None = None
+
+    def on_step(self, metrics: dict[str, Any]) -> None:
+        for callback in self.callbacks:
+            callback.on_step(self._trainer.run.path, dict(metrics))
+
+    def _on_validation(self, line: dict[str, Any], captions: list[dict[str, Any]]) -> None:
+        for callback in self.callbacks:
+            callback.on_validation(self._trainer.run.path, deepcopy(line), captions)
+
+    def validate_start(self) -> None:
+        """Score the weights that the run took from another, which are its checkpoint of step 0.
+
+        The scores are stored with the first epoch, so resuming within that epoch repeats this.
+        """
+        run = self._trainer.run
+        if self._trainer.progress.history or 0 not in run.checkpoints.steps():
+            return
+        try:
+            params = devices.replicate(run.checkpoints.params(0))
+        except MmcapError as error:
+            warn(f"{error}, so the epochs are not compared with the starting weights.")
+            return
+        scores, captions = self._validation.measure(Trained(run, params))
+        _check_finite(run, 0, scores["val_perplexity"])
+        del scores["val_seconds"]
+        self._start = {"epoch": 0, "step": 0, **scores, "best": True}
+        note(f"the starting weights: validation {_scores(scores)}")
+        if self._trainer.progress.part is None:
+            hosts.on_lead(self._on_validation, self._start, captions)
+
+    def _line(self, done: PartEpoch, scores: dict[str, float]) -> dict[str, Any]:
+        """A finished epoch's line of metrics."""
+        trainer, history = self._trainer, self._trainer.progress.history
+        line: dict[str, Any] = {
+            "epoch": len(history) + 1,
+            "step": int(trainer.state.step),
+            "learning_rate": trainer.learning_rate(done.batches - 1),
+            "train_loss": done.loss / done.tokens,
+            "train_tokens": done.tokens,
+            "train_seconds": round(done.seconds, 3),
+            **scores,
+        }
+        if sums := done.tallies:
+            line["train_reward"] = 100 * sums["reward"] / sums["samples"]
+            line["reward_seconds"] = round(sums["reward_seconds"], 3)
+        if self._start and not history:
+            line["start"] = self._start
+        return line | {"best": schedule.improves(trainer.run.config.train.select, line, history)}
+
+    def record(self, done: PartEpoch) -> None:
+        """Save a part of an epoch, or validate and save a whole one."""
+        trainer = self._trainer
+        run, history = trainer.run, trainer.progress.history
+        _check_finite(run, len(history) + 1, done.loss)
+        if done.batches < len(trainer.feed):
+            trainer.progress = Progress(history, done)
+            hosts.on_lead(_save, trainer)
+            return
+        scores, captions = self._validation.measure(Trained(run, trainer.state.stored[0]))
+        _check_finite(run, len(history) + 1, scores["val_perplexity"])
+        line = self._line(done, scores)
+        trainer.progress = Progress([*history, line])
+        hosts.on_lead(_save, trainer)
+        hosts.on_lead(self._on_validation, line, captions)
 
 
 def _unfinished(trainers: Sequence[Trainer]) -> list[Trainer]:
     return [x for x in trainers if not schedule.is_finished(x.run.config.train, x.progress.history)]
 
 
-def _train(starts: Sequence[tuple[Run, Saved | None]], sets: Sequence[Dataset]) -> None:
-    trainers, validations = [], {}
-    for run, saved in starts:
-        languages = " and ".join(run.config.targets)
-        note(f"{run.path}: writes {languages}, with {len(run.vocabulary):,} tokens")
-        parts = training_data(run.config, sets)
-        feed, validations[run] = (
-            feed_for(run, parts),
-            Validation(run, validation_data(run.config, sets)),
-        )
-        sampler = ScstSampler(run, parts) if run.config.train.self_critical else None
-        progress = saved.progress if saved else Progress([])
-        trainers.append(Trainer(run, feed, _state(run, saved), progress, sampler))
+def _open(run: Run, saved: Saved | None, sets: Sequence[Dataset]) -> tuple[Trainer, Validation]:
+    languages = " and ".join(run.config.targets)
+    note(f"{run.path}: writes {languages}, with {len(run.vocabulary):,} tokens")
+    parts = training_data(run.config, sets)
+    feed, validation = feed_for(run, parts), Validation(run, validation_data(run.config, sets))
+    sampler = ScstSampler(run, parts) if run.config.train.self_critical else None
+    progress = saved.progress if saved else Progress([])
+    return Trainer(run, feed, _state(run, saved), progress, sampler), validation
+
+
+def _train(recorders: dict[Trainer, _Recorder], seeds: int) -> None:
+    trainers = list(recorders)
+    program, minutes = Program(trainers, seeds), trainers[0].run.config.train.checkpoint_minutes
+    watched = hosts.largest(any(recorder.callbacks for recorder in recorders.values()))
+
+    def on_step(trainer: Trainer, metrics: dict[str, Any]) -> None:
+        recorders[trainer].on_step(metrics)
+
+    def should_save() -> bool:
+        """The hosts' clocks differ, so all of them save when the first finds that it is time."""
+        due = minutes is not None and time.monotonic() - saved_at >= 60 * minutes
+        return interrupted() or bool(hosts.largest(due))
+
     with deferred_interrupts() as interrupted:
         while (trainers := _unfinished(trainers)) and not interrupted():
             # After a kill between two saves, the seeds that are behind catch up first.
             earliest = min(trainer.place for trainer in trainers)
             group = [trainer for trainer in trainers if trainer.place == earliest]
-            for trainer, done in zip(group, train_epoch(group, interrupted), strict=True):
-                _record(trainer, validations[trainer.run], done)
+            saved_at = time.monotonic()
+            parts = train_epoch(group, should_save, program, on_step if watched else None)
+            for trainer, done in zip(group, parts, strict=True):
+                recorders[trainer].record(done)
         for trainer in trainers:
             step = int(trainer.state.step)
             note(f"saved {trainer.run.path} at step {step:,}. The same command resumes it.")
@@ -131,20 +190,36 @@ def _train(starts: Sequence[tuple[Run, Saved | None]], sets: Sequence[Dataset]) 
         raise MmcapError(f"training of {trainers[0].run.path} was interrupted.")
 
 
-def fit(runs: Sequence[Run], sets: Sequence[Dataset]) -> None:
+def fit(runs: Sequence[Run], sets: Sequence[Dataset], callbacks: Sequence[Callback] = ()) -> None:
     """Train from the latest whole checkpoint until the stopping rule holds.
 
     Several runs, which may differ in their seed only, train in one program.
     """
-    starts = []
-    for run in runs:
-        saved = run.checkpoints.resume()
-        history = saved.progress.history if saved else []
-        hosts.on_lead(run.write_metrics, history)
-        if not schedule.is_finished(run.config.train, history):
-            starts.append((run, saved))
-    _train(starts, sets)
+    is_lead, recorders = jax.process_index() == 0, {}
+    callbacks = list(callbacks) if is_lead else []
+    with ExitStack() as writers:
+        for run in runs:
+            saved = run.checkpoints.resume()
+            history = saved.progress.history if saved else []
+            hosts.on_lead(run.write_metrics, history)
+            if schedule.is_finished(run.config.train, history):
+                continue
+            (trainer, validation), own = _open(run, saved, sets), list(callbacks)
+            if run.config.train.tensorboard and is_lead:
+                board = TensorBoard(run.path, int(trainer.state.step))
+                own.append(writers.enter_context(closing(board)))
+            recorders[trainer] = _Recorder(trainer, validation, own)
+            recorders[trainer].validate_start()
+        if recorders:
+            _train(recorders, len(runs))
     for run in runs:
         history = run.history()
-        best = best_epoch(history)["epoch"]
-        note(f"{run.path} is finished: epoch {best} of {len(history)} is best")
+        best = best_epoch(history)
+        if best["epoch"]:
+            note(f"{run.path} is finished: epoch {best['epoch']} of {len(history)} is best")
+        else:
+            warn(
+                f"no epoch of {run.path} beat the weights that it started from, so it keeps those."
+            )
+        for callback in callbacks:
+            callback.on_end(run.path, deepcopy(best))

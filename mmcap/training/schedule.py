@@ -5,7 +5,7 @@ from typing import Any
 
 from mmcap.config.keys import TrainConfig
 from mmcap.metrics.registry import METRICS
-from mmcap.runs.history import History, best_epoch
+from mmcap.runs.history import History, best_epoch, with_start
 
 
 def learning_rate(config: TrainConfig, history: History) -> float:
@@ -34,7 +34,7 @@ def rate_share(config: TrainConfig, step: int, steps_an_epoch: int) -> float:
 
 
 def improves(metric: str, line: dict[str, Any], earlier: History) -> bool:
-    """Whether the epoch beats all earlier ones. Perplexity breaks a tie."""
+    """Whether the epoch beats all earlier ones and any starting weights. Perplexity breaks ties."""
 
     def merit(line: dict[str, Any]) -> tuple[float, float]:
         if metric == "perplexity":
@@ -42,7 +42,7 @@ def improves(metric: str, line: dict[str, Any], earlier: History) -> bool:
         sign = 1 if METRICS[metric].higher_is_better else -1
         return sign * line[f"val_{metric}"], -line["val_perplexity"]
 
-    return all(merit(line) > merit(other) for other in earlier)
+    return all(merit(line) > merit(other) for other in with_start([*earlier, line])[:-1])
 
 
 def is_finished(config: TrainConfig, history: History) -> bool:

@@ -6,6 +6,7 @@ gradient. A beam's hypotheses can take the place of the samples. The gradient is
 concerns the captions that decoding chooses among.
 """
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ from jaxtyping import Float, Int
 from mmcap.base import devices, hosts
 from mmcap.config.decoding import resolve_options
 from mmcap.data.batches import FILLER, Arrays, common_width, shifted
+from mmcap.data.plan import ACCELERATOR_SHAPES
 from mmcap.decoding.sampling import draws_shape
 from mmcap.inference.captions import searcher
 from mmcap.metrics.cider import Cider
@@ -26,6 +28,15 @@ from mmcap.training.task_data import TaskData
 
 # Ending is a word of its own. Otherwise stopping after "with a" earns n-grams at no cost.
 _END = "\n"
+
+
+def _width(tokens: Int[np.ndarray, "batch samples length"]) -> int:
+    """A width that holds the samples, out of few, since each is a shape to compile."""
+    longest = int((tokens != PAD).sum(axis=2).max())
+    if devices.on_cpu():
+        return common_width(longest)
+    stride = math.ceil(tokens.shape[2] / ACCELERATOR_SHAPES)
+    return longest + -longest % stride
 
 
 class ScstSampler:
@@ -69,7 +80,7 @@ class ScstSampler:
         shape = (devices.padded_rows(config.train.batch_size), *draws_shape(self._options))
         draws = np.random.default_rng([config.seed, 4, *place]).random(shape, np.float32)
         tokens = searcher([trained], self._options)([inputs], hosts.own_share(draws)).tokens
-        tokens = hosts.own_share(tokens[..., : common_width((tokens != PAD).sum(axis=2).max())])
+        tokens = hosts.own_share(tokens[..., : _width(tokens)])
         start, real = time.perf_counter(), (images != FILLER)[:, None]
         rewards = self.rewards(tokens, part, np.maximum(images, 0)) * real
         seconds = time.perf_counter() - start

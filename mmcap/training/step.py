@@ -25,6 +25,7 @@ class TrainState(NamedTuple):
     step: Array | np.int32
     loss: Array | np.float32  # the summed token losses since the epoch began
     average: Params = None  # the moving average of the parameters, if one is kept
+    gradient_norm: Any = None  # of the last step. The step computes it unless this is None.
 
     @property
     def stored(self) -> tuple[Params, Any]:
@@ -85,15 +86,13 @@ def placed(
     return devices.replicate(TrainState(params, optimizer, np.int32(step), np.float32(0), average))
 
 
-@cache
-def make_step(
-    model: Captioner, config: TrainConfig, several_seeds: bool = False
+def make_update(
+    model: Captioner, config: TrainConfig
 ) -> Callable[[TrainState, Settings, Arrays], TrainState]:
-    """The loss is the weighted token losses, summed and divided by the configured batch size.
+    """One device's part of a step, for one seed.
 
-    So a token counts the same in every batch, however many devices or filler rows there are.
-    With `several_seeds`, the seeds are the first axis of the state and settings, and the second
-    of the batch.
+    The loss is the weighted token losses, summed and divided by the configured batch size. So a
+    token counts the same in every batch, however many devices or filler rows there are.
     """
     optimizer = make_optimizer(config)
     model = model.clone(bfloat16=config.precision == "bfloat16")
@@ -120,6 +119,20 @@ def make_step(
             keep = jnp.minimum(config.average, (state.step + 1) / (state.step + 10))
             average = optax.incremental_update(params, state.average, 1 - keep)
         total = state.loss + loss * config.batch_size
-        return TrainState(params, optimizer_state, state.step + 1, total, average)
+        norm = None if state.gradient_norm is None else optax.tree.norm(grads)
+        return TrainState(params, optimizer_state, state.step + 1, total, average, norm)
 
+    return update
+
+
+@cache
+def make_step(
+    model: Captioner, config: TrainConfig, several_seeds: bool = False
+) -> Callable[[TrainState, Settings, Arrays], TrainState]:
+    """One step on all devices.
+
+    With `several_seeds`, the seeds are the first axis of the state and settings, and the second
+    of the batch.
+    """
+    update = make_update(model, config)
     return devices.update_in_parallel(jax.vmap(update, (0, 0, 1)) if several_seeds else update)

@@ -9,6 +9,7 @@ from mmcap.base.errors import MmcapError, some
 from mmcap.config.keys import Config
 from mmcap.data.batches import Examples
 from mmcap.data.feed import Feed, HostShare
+from mmcap.data.plan import ACCELERATOR_SHAPES, MAX_SHAPES
 from mmcap.data.store import Dataset, Split
 from mmcap.data.task import Task
 from mmcap.inference.inputs import inputs_for
@@ -82,7 +83,8 @@ def feed_for(run: Run, parts: Sequence[TaskData]) -> Feed:
         inputs = inputs_for(run, part.split, part.task, cached=True)
         encoded.append((inputs, Examples.encode(captions, run.vocabulary)))
     share = HostShare(devices.padded_rows(run.config.train.batch_size), hosts.own_share)
-    return Feed(encoded, run.config, run.model.compile_cost, share)
+    most_shapes = MAX_SHAPES if devices.on_cpu() else ACCELERATOR_SHAPES
+    return Feed(encoded, run.config, run.model.compile_cost, share, most_shapes)
 
 
 def tasks_of(config: Config, parts: Sequence[TaskData]) -> list[str]:

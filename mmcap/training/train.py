@@ -15,6 +15,8 @@ from mmcap.config.loading import Overrides, load_config, parse_overrides
 from mmcap.data.store import Dataset
 from mmcap.runs.history import best_epoch
 from mmcap.runs.run import Checkpoint, Run, open_run
+from mmcap.training.callbacks import Callback
+from mmcap.training.interrupts import unwinding_on_sigterm
 from mmcap.training.languages import resolve, source_config
 from mmcap.training.loop import fit
 from mmcap.training.resuming import check_data, check_same, clear_failed_start, warn_of_ignored_init
@@ -58,16 +60,18 @@ def _open(job: Job, sets: Sequence[Dataset]) -> Run:
     return run
 
 
-def train_runs(jobs: Sequence[Job], sets: Sequence[Dataset]) -> list[Run]:
+def train_runs(
+    jobs: Sequence[Job], sets: Sequence[Dataset], callbacks: Sequence[Callback] = ()
+) -> list[Run]:
     """Train or resume one run, or several seeds of one config together."""
     runs = [_open(job, sets) for job in jobs]
-    with ExitStack() as locks:
+    with unwinding_on_sigterm(), ExitStack() as locks:
         for run, job in zip(runs, jobs, strict=True):
             locks.enter_context(run.locked())
             if run.source is not None:
                 _finish_source(run.source, job.source, sets)
             run.update(job.config, sets)
-        fit(runs, sets)
+        fit(runs, sets, callbacks)
     return runs
 
 
@@ -90,6 +94,7 @@ def train(
     source_run: PathLike | None = None,
     init: PathLike | None = None,
     checkpoint: Checkpoint = "best",
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Train a model, or resume its run. This calls `mmcap.configure`.
 
@@ -102,9 +107,10 @@ def train(
             source model of `init` is used, or one is trained first with the same overrides.
         init: A run whose weights the new run starts from.
         checkpoint: Which weights of `init`: "best", "last" or an epoch.
+        callbacks: Instances of `mmcap.Callback`. They do not see a source model's training.
 
     Returns:
-        The best epoch's line of `metrics.jsonl`.
+        The best epoch's line of `metrics.jsonl`. It is epoch 0 if none beat the weights of `init`.
 
     >>> best = train("elliott/mlm", "data", "new-run", {"model.hidden": 8, "train.max_epochs": 1})
     >>> best["epoch"]
@@ -127,5 +133,5 @@ def train(
     if resolved.source_model:
         source = open_run(source_run) if source_run else parent and parent.source
         source = source or source_config(resolved, keys, sets)
-    (run,) = train_runs([Job(resolved, Path(out), source, parent, checkpoint)], sets)
+    (run,) = train_runs([Job(resolved, Path(out), source, parent, checkpoint)], sets, callbacks)
     return best_epoch(run.history())

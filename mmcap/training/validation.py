@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from mmcap.base.errors import MmcapError
 from mmcap.config.decoding import resolve_options
@@ -19,6 +20,7 @@ class Validation:
     def __init__(self, run: Run, data: TaskData) -> None:
         split, task = data.split, data.task
         config, captions = run.config, split.captions(task.lang)
+        self._ids, self._captions = split.ids, captions
         self._inputs = inputs_for(run, split, task, cached=True)
         self._examples = Examples.encode(captions, run.vocabulary)
         if config.data.subwords:
@@ -40,9 +42,14 @@ class Validation:
             )
         return {f"val_{name}": score for name, score in report.text_scores().items()}
 
-    def measure(self, trained: Trained) -> dict[str, float]:
+    def measure(self, trained: Trained) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """The scores, and each image's caption with its references."""
         start, members = time.perf_counter(), [Member(trained, self._inputs)]
         texts = [caption.text for caption in caption_all(members, self._options)]
         line = self._score(texts, list(dict.fromkeys(["bleu4", "cider", self._select])))
         line["val_perplexity"] = perplexity(members, self._examples)
-        return line | {"val_seconds": round(time.perf_counter() - start, 3)}
+        line["val_seconds"] = round(time.perf_counter() - start, 3)
+        return line, [
+            {"image_id": image, "caption": text, "references": list(references)}
+            for image, text, references in zip(self._ids, texts, self._captions, strict=True)
+        ]
