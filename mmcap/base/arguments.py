@@ -1,17 +1,27 @@
-"""Checking the arguments of public functions against their annotations."""
+"""The edge of the public functions: checking their arguments, and resolving URLs to paths."""
 
 import inspect
+import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
 from functools import wraps
 from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 
+from mmcap.base import mirror, urls
+from mmcap.base.errors import MmcapError
+
 P = ParamSpec("P")
 R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+Use = Literal["read", "write", "update"]
+
+# In every public function, a path of one of these names is a data set, a run or a study to read.
+_READ = ("run", "runs", "model", "init", "source_run", "data", "against", "idf")
 
 # NumPy's numbers are as good as Python's, and 0, 1 and None serve as truth values.
 _ACCEPTED: dict[type, Any] = {int: Integral, float: Real, bool: (Integral, np.bool_, NoneType)}
@@ -41,16 +51,66 @@ def _describe(annotation: Any) -> str:
     return text.replace("collections.abc.", "").replace("str | os.PathLike[str]", "a path")
 
 
+def _takes_path(annotation: Any) -> bool:
+    return any(get_origin(part) is os.PathLike for part in get_args(annotation))
+
+
+def _takes_paths(annotation: Any) -> bool:
+    """Whether it takes a list of paths. A list of sentences may well hold a URL."""
+    lists = (part for part in get_args(annotation) if get_origin(part) in (Iterable, Sequence))
+    return any(_takes_path(get_args(part)[0]) for part in lists)
+
+
+def _resolve(value: Any, name: str, annotation: Any, use: Use | None, stack: ExitStack) -> Any:
+    """The argument, with a local mirror in place of each URL."""
+    if not isinstance(value, str | os.PathLike):
+        if isinstance(value, Iterable) and _takes_paths(annotation):
+            return [_resolve(item, name, None, use, stack) for item in value]
+        return value
+    if not urls.is_url(value):
+        return value
+    if use is None:
+        raise MmcapError(
+            f"{name} must be a local path, not {urls.spelled(value)}. Only a data set, a run or a "
+            "study can be a URL."
+        )
+    if use == "read":
+        return mirror.fetched(value)
+    return stack.enter_context(mirror.writing(value, whole=use == "write"))
+
+
+def takes_urls(**uses: Use) -> Callable[[F], F]:
+    """Declare more arguments that may be URLs. Put it below `checked`.
+
+    One to "read" is downloaded first. One to "write" is uploaded whole when the function returns.
+    One to "update" is uploaded after each `hosts.on_lead`.
+    """
+
+    def declare(function: F) -> F:
+        function.url_arguments = uses  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
 def checked(function: Callable[P, R]) -> Callable[P, R]:
-    """Make a function raise a TypeError that names any argument of the wrong type."""
+    """Make a function raise a TypeError that names any argument of the wrong type.
+
+    A URL of a data set, a run or a study reaches the function as the path of a local mirror, and
+    its errors name the URL again. A URL in place of any other path is refused.
+    """
     signature = inspect.signature(function)
+    uses = dict.fromkeys(_READ, "read") | getattr(function, "url_arguments", {})
+    paths = {k: x.annotation for k, x in signature.parameters.items() if _takes_path(x.annotation)}
+    order = sorted(paths, key=lambda name: name in uses)  # refusals come before downloads
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            given = signature.bind(*args, **kwargs).arguments
+            bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{function.__name__}() {error}") from None
+        given = bound.arguments
         for name, value in given.items():
             annotation = signature.parameters[name].annotation
             if annotation is not signature.empty and not _fits(value, annotation):
@@ -58,6 +118,13 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
                     f"{function.__name__}(): {name} must be {_describe(annotation)}, "
                     f"not {reprlib.repr(value)}."
                 )
-        return function(*args, **kwargs)
+        try:
+            with ExitStack() as stack:
+                for name in filter(given.__contains__, order):
+                    given[name] = _resolve(given[name], name, paths[name], uses.get(name), stack)
+                return function(*bound.args, **bound.kwargs)
+        except MmcapError as error:
+            error.args = (urls.named(error),)
+            raise
 
     return call

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from io import TextIOWrapper
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import mmcap
+from mmcap.base import urls, watch
 from mmcap.base.errors import MmcapError
 from mmcap.base.version import __version__
 from mmcap.cli import (
@@ -91,6 +92,12 @@ def _program(
         import_plugin(name)
 
 
+def _exit(message: str, error: BaseException) -> NoReturn:
+    message = urls.named(message)
+    watch.end_all_hosts(message, error)
+    sys.exit(f"error: {message}")
+
+
 def main() -> None:
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     if isinstance(sys.stdout, TextIOWrapper):
@@ -98,10 +105,10 @@ def main() -> None:
     try:
         app(prog_name="mmcap")
     except (MmcapError, OSError) as error:
-        sys.exit(f"error: {error}")
+        _exit(str(error), error)
     except (MemoryError, RuntimeError) as error:
         # JAX has one class for all errors of its runtime, and starts the message with a status.
         if isinstance(error, RuntimeError) and not str(error).startswith("RESOURCE_EXHAUSTED"):
             raise
         cause = str(error).partition("\n")[0][:120]
-        sys.exit(f"error: out of memory ({cause}). Lower the batch size, the beam or model.hidden.")
+        _exit(f"out of memory ({cause}). Lower the batch size, the beam or model.hidden.", error)

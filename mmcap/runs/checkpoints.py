@@ -165,6 +165,12 @@ class Checkpoints:
 
         self._damaged.clear()
         latest = self._latest(read)
+        step = latest.step if latest else -1
+        if (newest := hosts.largest(step)) != step:
+            raise MmcapError(
+                f"this host cannot read the checkpoint of step {newest} in {self._folder}, which "
+                "another host resumes from. Give all hosts the same folder or URL."
+            )
         hosts.on_lead(self._move_damaged)
         self._damaged.clear()
         return latest
@@ -198,15 +204,15 @@ class Checkpoints:
             multiprocessing_options=_alone(),
             create=False,
         )
-        handlers = {
-            "params": array_handler(_alone()),
-            "optimizer": array_handler(_alone()),
-            "progress": ocp.JsonCheckpointHandler(multiprocessing_options=_alone()),
-        }
+        handlers = ocp.DefaultCheckpointHandlerRegistry()
+        for name in ("params", "optimizer"):
+            handlers.add(name, ocp.args.PyTreeSave, array_handler(_alone()))
+        as_json = ocp.JsonCheckpointHandler(multiprocessing_options=_alone())
+        handlers.add("progress", ocp.args.JsonSave, as_json)
         try:
             self._folder.mkdir(exist_ok=True)
             with ocp.CheckpointManager(
-                self._folder, options=options, item_handlers=handlers
+                self._folder, options=options, handler_registry=handlers
             ) as manager:
                 manager.save(step, args=items, force=True)
         except (OSError, ValueError) as error:

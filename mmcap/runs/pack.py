@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mmcap.base.arguments import checked
+from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import PathLike, is_vacant, staged
 from mmcap.runs.run import Checkpoint, Run, Trained, open_run
@@ -25,14 +25,15 @@ def _describe(out: PathLike, epochs: Sequence[int]) -> dict[str, Any]:
 
 
 @checked
+@takes_urls(out="write")
 def pack(run: PathLike, out: PathLike, *, checkpoint: Checkpoint = "best") -> dict[str, Any]:
     """Write a small copy of a run for others to load.
 
     It holds one checkpoint's weights in half precision, names no path, and cannot be resumed.
 
     Args:
-        run: A run's folder.
-        out: The folder to write.
+        run: A run's folder or URL.
+        out: The folder or URL to write.
         checkpoint: "best", "last" or an epoch.
 
     Returns:
@@ -48,6 +49,7 @@ def pack(run: PathLike, out: PathLike, *, checkpoint: Checkpoint = "best") -> di
 
 
 @checked
+@takes_urls(out="write")
 def average(
     run: PathLike, out: PathLike, *, last: int | None = None, epochs: Sequence[int] | None = None
 ) -> dict[str, Any]:
@@ -57,8 +59,8 @@ def average(
     the checkpoints of its last `train.keep_epochs` epochs.
 
     Args:
-        run: A run's folder.
-        out: The folder to write.
+        run: A run's folder or URL.
+        out: The folder or URL to write.
         last: Average this many of the last epochs.
         epochs: Or average these epochs. The default is every epoch that the run has kept.
 

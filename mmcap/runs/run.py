@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mmcap.base import devices, hosts
+from mmcap.base import devices, hosts, mirror, urls
 from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import PathLike, locked, read_json, write_json, write_text
@@ -169,11 +169,11 @@ class Run:
     def own_dataset(self) -> Dataset:
         if not self.metadata.data.path:
             raise MmcapError(f"{self.path.name} comes without its data set. Pass --data.")
-        own = Path(self.metadata.data.path)
+        own = mirror.fetched(self.metadata.data.path)
         if own.is_dir() and (data := Dataset(own)).fingerprint == self.fingerprint:
             return data
         raise MmcapError(
-            f"{own}, where {self.path} was trained, has moved or changed. Pass --data."
+            urls.named(f"{own}, where {self.path} was trained, has moved or changed. Pass --data.")
         )
 
     def with_paths(self, paths: Sequence[str]) -> RunMetadata:
@@ -182,7 +182,7 @@ class Run:
 
     def update(self, config: Config, sets: Sequence[Dataset]) -> None:
         """Record settings that changed on resuming."""
-        metadata = self.with_paths([str(data.path) for data in sets])
+        metadata = self.with_paths([urls.named(data.path) for data in sets])
         if (config, metadata) != (self.config, self.metadata):
             hosts.on_lead(_write_settings, self.path, config, metadata)
             self.config, self.metadata = config, metadata

@@ -1,10 +1,10 @@
 """What has to stay the same when a run is resumed."""
 
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from typing import Protocol
 
+from mmcap.base import mirror, urls
 from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import PathLike, locked
@@ -76,7 +76,7 @@ def check_same(stored: Stored, config: Config, fingerprint: str) -> None:
 
 
 def _started_from(run: Run, init: PathLike | None) -> bool:
-    return run.metadata.init == (None if init is None else str(locate_run(init).resolve()))
+    return run.metadata.init == (None if init is None else urls.named(locate_run(init).resolve()))
 
 
 def warn_of_ignored_init(run: Run, init: PathLike) -> None:
@@ -103,8 +103,6 @@ def clear_failed_start(
         return
     if any((out / "checkpoints").glob("damaged-*")):  # it did train, and resuming will say more
         return
-    names = (out.resolve().with_name(f"{out.resolve().name}.failed-{n}") for n in count(1))
-    aside = next(name for name in names if not name.exists())
     with locked(out, f"another process is training {out}. Wait for it."):
-        out.resolve().rename(aside)
+        aside = mirror.move_aside(out, "failed")
     note(f"{out} had saved no training, so it starts anew. Its old files are in {aside}.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmcap.base import urls
 from mmcap.base.console import muted, warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import staged
@@ -114,10 +115,10 @@ def _metadata(
     }
     widths = features | {name: others[name] for name in sorted(inputs - FEATURES)}
     first, *more = (
-        TrainedOn(str(x.path), x.fingerprint, x.summary, x.origin.extractor, x.origin.recipe)
+        TrainedOn(urls.named(x.path), x.fingerprint, x.summary, x.origin.extractor, x.origin.recipe)
         for x in sets
     )
-    tasks, init = tasks_of(config, parts), str(parent.path.resolve()) if parent else None
+    tasks, init = tasks_of(config, parts), urls.named(parent.path.resolve()) if parent else None
     return RunMetadata(
         first, widths, scale, profiles, more, tasks, _tokenizer(config, parent), init=init
     )

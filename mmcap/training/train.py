@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmcap.base import hosts
-from mmcap.base.arguments import checked
+from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, as_paths, is_vacant
 from mmcap.base.process import configure
@@ -81,6 +81,7 @@ def _open_sets(data: PathLike | Sequence[PathLike]) -> list[Dataset]:
 
 
 @checked
+@takes_urls(out="update")
 def train(
     config: PathLike,
     data: PathLike | Sequence[PathLike],
@@ -96,7 +97,7 @@ def train(
     Args:
         config: A YAML file or a shipped name, such as "elliott/mlm".
         data: A data set, or a list of them.
-        out: The run's folder. An existing run is resumed.
+        out: The run's folder or URL. An existing run is resumed.
         overrides: Config keys, as a dict or as "KEY=VALUE" strings.
         source_run: For a transfer config, a finished run to use as the source model. Otherwise the
             source model of `init` is used, or one is trained first with the same overrides.
