@@ -1,14 +1,12 @@
 """Two processes under jax.distributed, on loopback, with two devices each."""
 
 import json
-import os
 import signal
-import socket
-import subprocess
-import sys
+from contextlib import ExitStack
 
 import jax
 import pytest
+from cluster import hosts_running
 from helpers import SIZES, TINY, last_state, metrics_of
 from numpy.testing import assert_allclose
 
@@ -41,28 +39,12 @@ except mmcap.MmcapError as error:
 
 @pytest.fixture
 def start(data, tmp_path):
-    processes = []
-
-    def both(signalled):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
-        shared = os.environ | {"MMCAP_COORDINATOR": address, "MMCAP_HOSTS": "2"}
-        for host in "01":
-            with (tmp_path / f"log{host}").open("w") as log:
-                process = subprocess.Popen(
-                    [sys.executable, "-c", PROGRAM, data, tmp_path / "run"],
-                    env=shared | {"MMCAP_HOST_ID": host, "SIGNALLED": signalled},
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    text=True,
-                )
-            processes.append(process)
-        return processes[-2:]
-
-    yield both
-    for process in processes:
-        process.kill()
-        process.communicate()
+    with ExitStack() as stack:
+        yield lambda signalled: stack.enter_context(
+            hosts_running(
+                PROGRAM, [data, tmp_path / "run"], tmp_path, [{"SIGNALLED": signalled}] * 2
+            )
+        )
 
 
 def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, data, tmp_path):

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from io import TextIOWrapper
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -51,11 +52,17 @@ _USE_JAX = (
 )
 
 
-def _configured(command: Callable[..., None]) -> Callable[..., None]:
+def _as_typed(value: Any) -> Any:
+    """Typer reads gs://bucket as the path gs:/bucket. A command should print what was typed."""
+    return urls.spelled(value) if isinstance(value, Path) and urls.is_url(value) else value
+
+
+def _wrapped(command: Callable[..., None], uses_jax: bool) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
-        mmcap.configure()
-        command(**arguments)
+        if uses_jax:
+            mmcap.configure()
+        command(**{name: _as_typed(value) for name, value in arguments.items()})
 
     return run
 
@@ -65,7 +72,7 @@ for module in (
     *(score, logprob, ablate, report, average, pack, export, to_tfds),
 ):
     name = module.__name__.rpartition(".")[2].replace("_", "-")
-    app.command(name)(_configured(module.command) if module in _USE_JAX else module.command)
+    app.command(name)(_wrapped(module.command, module in _USE_JAX))
 
 
 def _print_version(asked: bool) -> None:

@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 from mmcap.base import hosts
 from mmcap.base.console import quiet_logger, warn
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import read_json
+from mmcap.base.files import read_utf8_json
 from mmcap.base.schema import validate
 from mmcap.runs.array_handler import array_handler
 from mmcap.runs.history import History, Progress, best_epoch, check_history
@@ -98,7 +98,7 @@ class Checkpoints:
     def _progress(self, step: int) -> Progress:
         with self._reading(step):
             folder = self._folder / str(step) / "progress"
-            progress = validate(Progress, read_json(folder / "metadata"), "it")
+            progress = validate(Progress, read_utf8_json(folder / "metadata"), "it")
             check_history(progress.history, "its history")
             if progress.checksums.get("progress") not in (None, _progress_checksum(progress)):
                 raise ValueError("its history has changed")

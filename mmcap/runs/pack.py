@@ -9,7 +9,7 @@ import numpy as np
 
 from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import PathLike, is_vacant, staged
+from mmcap.base.files import NOTHING, PathLike, is_vacant, staged
 from mmcap.runs.run import Checkpoint, Run, Trained, open_run
 
 
@@ -43,7 +43,7 @@ def pack(run: PathLike, out: PathLike, *, checkpoint: Checkpoint = "best") -> di
     [5]
     """
     trained = _open(run, out).load(checkpoint)
-    with staged(Path(out)) as folder:
+    with staged(Path(out), replacing=NOTHING) as folder:
         trained.pack(folder)
     return _describe(out, trained.epochs)
 
@@ -89,6 +89,6 @@ def average(
         params = jax.tree.map(np.float64, jax.device_get(opened.load(epoch).params))
         total = params if total is None else jax.tree.map(np.add, total, params)
     mean = jax.tree.map(lambda x: (x / len(chosen)).astype(np.float32), total)
-    with staged(Path(out)) as folder:
+    with staged(Path(out), replacing=NOTHING) as folder:
         Trained(opened, mean, tuple(chosen)).pack(folder, to_share=False)
     return _describe(out, chosen)

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import parse_json, read_names
+from mmcap.base.files import parse_json, read_utf8, split_lines
 from mmcap.runs.history import History, check_history
 
 WEIGHTS, METRICS_FILE = "weights.safetensors", "metrics.jsonl"
@@ -32,7 +32,8 @@ class Packed:
 
     def history(self) -> History:
         path = self._folder / METRICS_FILE
-        return check_history([parse_json(line, path) for line in read_names(path)], path)
+        lines = filter(str.strip, split_lines(read_utf8(path), path))
+        return check_history([parse_json(line, path) for line in lines], path)
 
     def best_params(self) -> Any:
         try:

@@ -15,7 +15,7 @@ import numpy as np
 from mmcap.base import devices, hosts, mirror, urls
 from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import PathLike, locked, read_json, write_json, write_text
+from mmcap.base.files import PathLike, locked, read_utf8_json, write_json, write_text
 from mmcap.base.schema import Many, validate
 from mmcap.base.stored import open_folder, write_versioned
 from mmcap.base.yaml_files import read_yaml
@@ -78,7 +78,8 @@ class Run:
         content = open_folder(self.path / MARKER, "run", VERSION)
         self.metadata = metadata = validate(RunMetadata, content, self.path / MARKER)
         self.fingerprint, self.widths = metadata.data.fingerprint, metadata.widths
-        self.config = from_keys(dotted(read_yaml(self.path / _CONFIG)), self.path / _CONFIG)
+        keys = dotted(read_yaml(self.path / _CONFIG, utf8=True))
+        self.config = from_keys(keys, self.path / _CONFIG)
         if self.config.data.target is None or declared_inputs(self.config) != self.widths.keys():
             raise self._inconsistent()
         named = next((one for one in metadata.sets if one.extractor), metadata.data)
@@ -97,7 +98,7 @@ class Run:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         path = self.path / _VOCABULARY
-        words = validate(_Words, read_json(path), path).words
+        words = validate(_Words, read_utf8_json(path), path).words
         if self.metadata.vocabulary_digest not in (None, digest_of(words)):
             raise self._inconsistent()
         tokenizer = self.metadata.tokenizer or PTB

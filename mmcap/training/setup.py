@@ -8,7 +8,7 @@ import numpy as np
 from mmcap.base import urls
 from mmcap.base.console import muted, warn
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import staged
+from mmcap.base.files import NOTHING, staged
 from mmcap.config.keys import Config
 from mmcap.data.profile import feature_scale, profile
 from mmcap.data.store import Dataset
@@ -177,7 +177,7 @@ def create(
         ):
             parent.warn_if_trained_on(split)
     warn_of_leaks(sets)
-    with staged(out) as folder:
+    with staged(out, replacing=NOTHING) as folder:
         if isinstance(source, Run):
             _check_source(source, config, sets[0])
             source.copy_to(folder / SOURCE)
