@@ -5,11 +5,13 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from io import TextIOWrapper
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import mmcap
+from mmcap.base import urls, watch
 from mmcap.base.errors import MmcapError
 from mmcap.base.version import __version__
 from mmcap.cli import (
@@ -50,11 +52,17 @@ _USE_JAX = (
 )
 
 
-def _configured(command: Callable[..., None]) -> Callable[..., None]:
+def _as_typed(value: Any) -> Any:
+    """Typer reads gs://bucket as the path gs:/bucket. A command should print what was typed."""
+    return urls.spelled(value) if isinstance(value, Path) and urls.is_url(value) else value
+
+
+def _wrapped(command: Callable[..., None], uses_jax: bool) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
-        mmcap.configure()
-        command(**arguments)
+        if uses_jax:
+            mmcap.configure()
+        command(**{name: _as_typed(value) for name, value in arguments.items()})
 
     return run
 
@@ -64,7 +72,7 @@ for module in (
     *(score, logprob, ablate, report, average, pack, export, to_tfds),
 ):
     name = module.__name__.rpartition(".")[2].replace("_", "-")
-    app.command(name)(_configured(module.command) if module in _USE_JAX else module.command)
+    app.command(name)(_wrapped(module.command, module in _USE_JAX))
 
 
 def _print_version(asked: bool) -> None:
@@ -91,6 +99,12 @@ def _program(
         import_plugin(name)
 
 
+def _exit(message: str, error: BaseException) -> NoReturn:
+    message = urls.named(message)
+    watch.end_all_hosts(message, error)
+    sys.exit(f"error: {message}")
+
+
 def main() -> None:
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     if isinstance(sys.stdout, TextIOWrapper):
@@ -98,10 +112,10 @@ def main() -> None:
     try:
         app(prog_name="mmcap")
     except (MmcapError, OSError) as error:
-        sys.exit(f"error: {error}")
+        _exit(str(error), error)
     except (MemoryError, RuntimeError) as error:
         # JAX has one class for all errors of its runtime, and starts the message with a status.
         if isinstance(error, RuntimeError) and not str(error).startswith("RESOURCE_EXHAUSTED"):
             raise
         cause = str(error).partition("\n")[0][:120]
-        sys.exit(f"error: out of memory ({cause}). Lower the batch size, the beam or model.hidden.")
+        _exit(f"out of memory ({cause}). Lower the batch size, the beam or model.hidden.", error)

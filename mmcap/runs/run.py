@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from mmcap.base import devices, hosts
+from mmcap.base import devices, hosts, mirror, urls
 from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import PathLike, locked, read_json, write_json, write_text
+from mmcap.base.files import PathLike, locked, read_utf8_json, write_json, write_text
 from mmcap.base.schema import Many, validate
 from mmcap.base.stored import open_folder, write_versioned
 from mmcap.base.yaml_files import read_yaml
@@ -78,7 +78,8 @@ class Run:
         content = open_folder(self.path / MARKER, "run", VERSION)
         self.metadata = metadata = validate(RunMetadata, content, self.path / MARKER)
         self.fingerprint, self.widths = metadata.data.fingerprint, metadata.widths
-        self.config = from_keys(dotted(read_yaml(self.path / _CONFIG)), self.path / _CONFIG)
+        keys = dotted(read_yaml(self.path / _CONFIG, utf8=True))
+        self.config = from_keys(keys, self.path / _CONFIG)
         if self.config.data.target is None or declared_inputs(self.config) != self.widths.keys():
             raise self._inconsistent()
         named = next((one for one in metadata.sets if one.extractor), metadata.data)
@@ -97,7 +98,7 @@ class Run:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         path = self.path / _VOCABULARY
-        words = validate(_Words, read_json(path), path).words
+        words = validate(_Words, read_utf8_json(path), path).words
         if self.metadata.vocabulary_digest not in (None, digest_of(words)):
             raise self._inconsistent()
         tokenizer = self.metadata.tokenizer or PTB
@@ -169,11 +170,11 @@ class Run:
     def own_dataset(self) -> Dataset:
         if not self.metadata.data.path:
             raise MmcapError(f"{self.path.name} comes without its data set. Pass --data.")
-        own = Path(self.metadata.data.path)
+        own = mirror.fetched(self.metadata.data.path)
         if own.is_dir() and (data := Dataset(own)).fingerprint == self.fingerprint:
             return data
         raise MmcapError(
-            f"{own}, where {self.path} was trained, has moved or changed. Pass --data."
+            urls.named(f"{own}, where {self.path} was trained, has moved or changed. Pass --data.")
         )
 
     def with_paths(self, paths: Sequence[str]) -> RunMetadata:
@@ -182,7 +183,7 @@ class Run:
 
     def update(self, config: Config, sets: Sequence[Dataset]) -> None:
         """Record settings that changed on resuming."""
-        metadata = self.with_paths([str(data.path) for data in sets])
+        metadata = self.with_paths([urls.named(data.path) for data in sets])
         if (config, metadata) != (self.config, self.metadata):
             hosts.on_lead(_write_settings, self.path, config, metadata)
             self.config, self.metadata = config, metadata
