@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field as DataclassField
 from dataclasses import asdict, dataclass, fields
 from types import NoneType
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -38,6 +38,9 @@ class DecodeConfig:
     batch_size: PositiveInt = option(
         512, "batch", "The most images to decode at once.", in_scores=False, fixed_on_resume=False
     )
+    precision: Literal["float32", "default"] = option(
+        "float32", "search", "float32, or default to let a GPU or TPU round the matmuls."
+    )
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class DecodeOptions(DecodeConfig):
         length_penalty: Captions are ranked by log-probability / length ** length_penalty.
         no_repeat: No n-gram of this many tokens is repeated. 0 allows all repeats.
         batch_size: The most images that a command decodes at once. `decode` does not read it.
+        precision: With "float32", no device rounds the operands of a matmul. "default" leaves
+            that to JAX's own setting, under which a GPU uses TF32 and a TPU bfloat16.
         temperature: The logits are divided by it before sampling.
         top_k: Sample from only this many of the likeliest tokens.
         seed: The seed of the samples.
@@ -159,8 +164,10 @@ def resolve_options(config: DecodeConfig, given: Mapping[str, Any]) -> DecodeOpt
 
 
 def _plain_type(annotation: Any) -> Any:
-    """The int in `Annotated[int, ...] | None`."""
+    """The int in `Annotated[int, ...] | None`, or the str of a `Literal` of strings."""
     while get_origin(annotation) is not None:
+        if get_origin(annotation) is Literal:
+            return type(get_args(annotation)[0])
         annotation = next(part for part in get_args(annotation) if part is not NoneType)
     return annotation
 

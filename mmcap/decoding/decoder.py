@@ -13,6 +13,7 @@ from mmcap.decoding.options import DecodeOptions
 from mmcap.decoding.processors import Processor, Rows
 from mmcap.decoding.sampling import seeded_draws
 from mmcap.decoding.searches import Step, search
+from mmcap.kernels.precision import matmul_precision
 from mmcap.kernels.sharding import with_automatic_sharding
 from mmcap.models.base import Captioner, Params
 from mmcap.models.inputs import as_arrays
@@ -41,11 +42,19 @@ class Precomputed(NamedTuple):
     tables: Any
 
 
+def _with_tables(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
+    if "embedding" not in params:
+        raise MmcapError("these are not a model's parameters. Pass `model.init(...)['params']`.")
+    params = jax.tree.map(jnp.asarray, params)
+    return Precomputed(params, model.apply({"params": params}, method="search_tables"))
+
+
 @checked
 def precompute(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
     """Derive the search's tables once. Pass the result to `decode` in place of the parameters.
 
-    Otherwise `decode` derives them for every batch, which matters when batches are small.
+    Otherwise `decode` derives them for every batch, which matters when batches are small. They
+    are computed in float32 on every device, so they serve a search of any `precision`.
 
     >>> import jax, numpy as np
     >>> from mmcap import models
@@ -55,10 +64,8 @@ def precompute(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
     >>> decode(model, params, batch, DecodeOptions(max_length=4)).tokens.shape
     (2, 1, 4)
     """
-    if "embedding" not in params:
-        raise MmcapError("these are not a model's parameters. Pass `model.init(...)['params']`.")
-    params = jax.tree.map(jnp.asarray, params)
-    return Precomputed(params, model.apply({"params": params}, method="search_tables"))
+    with matmul_precision("float32"):
+        return _with_tables(model, params)
 
 
 class _Member:
@@ -66,7 +73,7 @@ class _Member:
 
     def __init__(self, model: Captioner, params: Any, inputs: Any, max_length: int) -> None:
         if not isinstance(params, Precomputed):
-            params = precompute(model, params)
+            params = _with_tables(model, params)
         self._model, self._variables = model, params._asdict()
         self.inputs = as_arrays(inputs)
         self._encoded = self._call("encode", self.inputs, False)
@@ -162,4 +169,5 @@ def decode(
         )
         return Decoded(tokens, scores, first.attention(tokens[:, 0]) if options.attention else None)
 
-    return with_automatic_sharding(run, (params, options), (inputs, draws))
+    with matmul_precision(options.precision):
+        return with_automatic_sharding(run, (params, options), (inputs, draws))

@@ -14,6 +14,7 @@ from mmcap.decoding.loop import run_until_done
 from mmcap.decoding.options import DecodeOptions
 from mmcap.decoding.processors import Prefix, Processor, Rows, processors_for
 from mmcap.decoding.sampling import draw, draws_shape, seeded_draws
+from mmcap.kernels.precision import matmul_precision
 from mmcap.kernels.top_k import top_k
 from mmcap.text.vocabulary import SpecialTokens
 
@@ -44,7 +45,8 @@ class _Problem(NamedTuple):
 
     def predict(self, model_state: Any, last: Array, prefix: Prefix) -> tuple[Array, Array, Any]:
         """The processed logits, the log of the model's own normaliser, and its next state."""
-        logits, model_state = self.step(model_state, last, prefix.position, prefix.rows)
+        with matmul_precision(self.options.precision):
+            logits, model_state = self.step(model_state, last, prefix.position, prefix.rows)
         normaliser = jax.nn.logsumexp(logits, axis=2)
         for process in self.processors:
             logits = process(logits, prefix)

@@ -15,6 +15,7 @@ from mmcap.base.stored import write_versioned
 from mmcap.config.decoding import resolve_options, takes_decode_options
 from mmcap.data.task import FEATURES, Task
 from mmcap.decoding import DecodeOptions, decode
+from mmcap.kernels.precision import matmul_precision
 from mmcap.models.base import Params
 from mmcap.runs.run import SUBWORDS, Checkpoint, Run, open_run
 from mmcap.runs.tasks import resolve_task
@@ -76,7 +77,8 @@ def _inputs(run: Run, lang: str, given: dict[str, Array]) -> dict[str, Array]:
 
 def _serialised(run: Run, task: Task, options: DecodeOptions, checkpoint: Checkpoint) -> bytearray:
     def best(given: dict[str, Array]) -> Array:
-        inputs = _inputs(run, task.lang, given)
+        with matmul_precision("float32"):  # of a source model, as in `last_states`
+            inputs = _inputs(run, task.lang, given)
         return decode(run.model, _constants(run, checkpoint), inputs, options).tokens[:, 0]
 
     return jax.export.export(jax.jit(best), platforms=_PLATFORMS)(_arguments(run, task)).serialize()

@@ -55,3 +55,23 @@ def _backward(bfloat16: bool, saved: tuple[Array, Array], cotangent: Array) -> t
 
 
 product.defvjp(_forward, _backward)
+
+
+@jax.custom_vjp
+def weighted_sum(
+    weights: Float[Array, "*batch queries items"], values: Float[Array, "*batch items width"]
+) -> Float[Array, "*batch queries width"]:
+    """weights @ values, whose gradient for the values is computed in their own order of axes.
+
+    JAX would compute its transpose. XLA's GPU compiler fuses the transposing into the next matmul,
+    and for some numbers of items it then finds no way to tile that matmul.
+    """
+    return weights @ values
+
+
+def _weighted_sum_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    weights, values = saved
+    return jnp.einsum("...qw,...iw->...qi", cotangent, values), weights.mT @ cotangent
+
+
+weighted_sum.defvjp(lambda *both: (weighted_sum(*both), both), _weighted_sum_backward)

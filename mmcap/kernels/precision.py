@@ -1,18 +1,18 @@
-"""The precision of matmuls, as the config keys name it."""
+"""The precision of matmuls, as `train.precision` and `decode.precision` name it."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 
-from mmcap.base import devices
-
 
 def matmul_precision(name: str) -> AbstractContextManager[Any]:
-    """A context for tracing, in which float32 operands are not rounded, unless `name` allows it.
+    """A context for tracing, in which no device rounds float32 operands, unless `name` is "default".
 
-    An accelerator rounds them by default: a GPU to TF32 and a TPU to bfloat16.
+    Left to JAX, a GPU rounds them to TF32 and a TPU to bfloat16. Under "bfloat16", the large
+    matmuls round their operands themselves (see `matmul`), and the others stay float32. The
+    context does not depend on the device, since an export is lowered for several at once.
     """
-    if name == "float32":
-        return jax.default_matmul_precision(None if devices.on_cpu() else "float32")
-    return nullcontext()
+    if name == "default":
+        return nullcontext()
+    return jax.default_matmul_precision("float32")

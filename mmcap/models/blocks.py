@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Bool, Float, Int
 
+from mmcap.kernels.matmul import weighted_sum
 from mmcap.kernels.top_k import IMPOSSIBLE
 from mmcap.models.layers import Carry, Linear, RnnLayer
 
@@ -107,5 +108,5 @@ class CrossAttention(nn.Module):
         queries = self._by_head(self.query(self.norm(x))) / keys.shape[-1] ** 0.5
         scores = jnp.einsum("bhqd,bhid->bhqi", queries, keys)
         weights = jax.nn.softmax(jnp.where(seen, scores, IMPOSSIBLE)) * seen
-        context = jnp.einsum("bhqi,bhid->bhqd", weights, values)
+        context = weighted_sum(weights, values)
         return self.out(context.swapaxes(1, 2).reshape(x.shape)), weights.mean(axis=1)

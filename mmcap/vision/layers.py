@@ -8,8 +8,6 @@ from flax import linen as nn
 from jax import lax
 from jaxtyping import Array, Float
 
-from mmcap.base import devices
-
 Pixels = Float[Array, "batch height width 3"]
 Map = Float[Array, "batch rows columns width"]
 Features = tuple[Float[Array, "batch vector"], Map]  # the image's vector, and the last map
@@ -38,17 +36,23 @@ class Convolution(nn.Module):
     def __call__(self, x: Float[Array, "batch height width channels"]) -> Array:
         size, stride, margin = self.size, self.stride, (self.size // 2,) * 2
         kernel, bias = loaded(self, "kernel"), loaded(self, "bias")[None, None, None]
-        if not (self.patches and devices.on_cpu()):
-            kernel, layout = kernel.reshape(size, size, x.shape[3], -1), ("NHWC", "HWIO", "NHWC")
-            return (
-                lax.conv_general_dilated(x, kernel, (stride,) * 2, [margin] * 2, None, None, layout)
-                + bias
+
+        def convolved(x: Array) -> Array:
+            window, layout = kernel.reshape(size, size, x.shape[3], -1), ("NHWC", "HWIO", "NHWC")
+            return lax.conv_general_dilated(
+                x, window, (stride, stride), [margin, margin], dimension_numbers=layout
             )
-        _, height, width, _ = x.shape
-        x = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
-        x = jnp.concatenate([x[:, :, at : at + width : stride] for at in range(size)], axis=3)
-        x = jnp.concatenate([x[:, at : at + height : stride] for at in range(size)], axis=3)
-        return (x.reshape(-1, len(kernel)) @ kernel).reshape(*x.shape[:3], -1) + bias
+
+        def by_patches(x: Array) -> Array:
+            _, height, width, _ = x.shape
+            x = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
+            x = jnp.concatenate([x[:, :, at : at + width : stride] for at in range(size)], axis=3)
+            x = jnp.concatenate([x[:, at : at + height : stride] for at in range(size)], axis=3)
+            return (x.reshape(-1, len(kernel)) @ kernel).reshape(*x.shape[:3], -1)
+
+        if not self.patches:
+            return convolved(x) + bias
+        return lax.platform_dependent(x, cpu=by_patches, default=convolved) + bias
 
 
 class Attention(nn.Module):

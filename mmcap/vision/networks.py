@@ -1,7 +1,7 @@
 """A published network, loaded and compiled for all devices."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -11,11 +11,12 @@ from jaxtyping import Array, UInt8
 
 from mmcap.base import devices
 from mmcap.base.errors import MmcapError, some
+from mmcap.kernels.precision import matmul_precision
 from mmcap.vision import detr, dinov2, resnet, vgg
 from mmcap.vision.published import Published, fetch
 
 Builder = Callable[[Published, int], tuple[nn.Module, Any]]
-_KINDS: Mapping[str, Mapping[str, Builder]] = {
+KINDS: Mapping[str, Mapping[str, Builder]] = {
     "backbone": {"dinov2": dinov2.build, "resnet": resnet.build, "vgg16": vgg.build},
     "detector": {"detr": detr.build},
 }
@@ -31,14 +32,15 @@ _MEAN = np.array([[[[0.485, 0.456, 0.406]]]], np.float32)
 _DEVIATION = np.array([[[[0.229, 0.224, 0.225]]]], np.float32)
 
 
+def apply(module: nn.Module, params: Any, pictures: UInt8[Array, "batch height width 3"]) -> Any:
+    # An accelerator would round the matmuls, and features would differ between machines.
+    with matmul_precision("float32"):
+        return module.apply({"params": params}, (pictures / 255 - _MEAN) / _DEVIATION)
+
+
 @cache
 def _compiled(module: nn.Module) -> Callable[[Any, Any], Any]:
-    def apply(params: Any, pictures: UInt8[Array, "batch height width 3"]) -> Any:
-        # An accelerator would round the matmuls, and features would differ between machines.
-        with jax.default_matmul_precision(None if devices.on_cpu() else "float32"):
-            return module.apply({"params": params}, (pictures / 255 - _MEAN) / _DEVIATION)
-
-    return devices.map_rows(apply)
+    return devices.map_rows(partial(apply, module))
 
 
 class Network:
@@ -48,12 +50,12 @@ class Network:
         published = fetch(_SHORT.get(name.lower(), name), f"--{role}")
         self.name, self.digest, config = published.name, published.digest, published.config
         kind = str(config.get("model_type") or config.get("architecture"))
-        if kind not in _KINDS[role]:
+        if kind not in KINDS[role]:
             raise MmcapError(
-                f"{name} is of the type {kind:.40}, and a {role} is one of: {some(_KINDS[role])}."
+                f"{name} is of the type {kind:.40}, and a {role} is one of: {some(KINDS[role])}."
             )
         try:
-            self._module, params = _KINDS[role][kind](published, size)
+            self._module, params = KINDS[role][kind](published, size)
         except (KeyError, ValueError, TypeError) as error:
             raise self._unfit(error) from error
         self.labels: Mapping[str, str] = config.get("id2label", {})

@@ -9,13 +9,13 @@ from mmcap.vision.layers import Convolution, Dense, Features, Pixels
 from mmcap.vision.published import Published
 
 # The places of each stage's convolutions among the `features` of timm and torchvision.
-_STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
+STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
 
 
 class Vgg16(nn.Module):
     @nn.compact
     def __call__(self, x: Pixels) -> Features:
-        for stage in _STAGES:
+        for stage in STAGES:
             for place in stage:
                 last = x = jax.nn.relu(Convolution(3, patches=False, name=f"conv{place}")(x))
             x = nn.max_pool(x, (2, 2), (2, 2))
@@ -26,6 +26,6 @@ class Vgg16(nn.Module):
 
 def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
     """timm stores fc6 and fc7 as convolutions."""
-    names = {f"conv{place}": f"features.{place}" for stage in _STAGES for place in stage}
+    names = {f"conv{place}": f"features.{place}" for stage in STAGES for place in stage}
     names |= {"fc6": "pre_logits.fc1", "fc7": "pre_logits.fc2"}
     return Vgg16(), {ours: dense(published.tensors, theirs) for ours, theirs in names.items()}

@@ -1,0 +1,103 @@
+"""The library's programs, with the shapes of their arguments on all devices of this process."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from aot.cases import MODELS, Case
+from mmcap.base import devices
+from mmcap.config.decoding import resolve_options
+from mmcap.config.keys import Config
+from mmcap.config.loading import load_config
+from mmcap.data.batches import ARRAYS
+from mmcap.decoding import decode, precompute
+from mmcap.models.base import Captioner
+from mmcap.models.registry import build_model, initial_params
+from mmcap.training.step import Settings, TrainState, make_optimizer, make_step
+from mmcap.vision import networks
+from mmcap.vision.published import fetch
+
+_STEPS, _OBJECTS, _PHOTOGRAPHS = 14, 7, 64
+_SEARCHES = {"greedy": {"beam": 1}, "beam": {}, "sample": {"top_k": 40, "no_repeat": 3}}
+
+
+class Program(NamedTuple):
+    function: Callable[..., Any]  # takes the shared arguments, and then the batch
+    shared: tuple[Any, ...]
+    batch: Any
+    donates: bool = False  # its first argument
+
+
+def _on_each_device(function: Callable[[Any, Any], Any], shared: Any, batch: Any) -> Program:
+    """As `devices.map_rows` runs it, which cannot be traced since it fetches its results."""
+    count = jax.device_count()
+    shares = jax.tree.map(lambda x: x.update(shape=(count, len(x) // count, *x.shape[1:])), batch)
+    return Program(jax.pmap(function, devices.AXIS, in_axes=(None, 0)), (shared,), shares)
+
+
+def _model(name: str, overrides: list[str]) -> tuple[Config, Captioner, Any]:
+    config, (words, width) = load_config(name, overrides), MODELS[name]
+    model = build_model(config, words)
+    widths = dict.fromkeys(model.reads, width)
+    return config, model, jax.eval_shape(partial(initial_params, model, widths), jax.random.key(0))
+
+
+def _batch(name: str, keys: set[str], rows: int) -> dict[str, jax.ShapeDtypeStruct]:
+    sizes = {"batch": devices.padded_rows(rows), "width": MODELS[name][1], "objects": _OBJECTS}
+    if "objects" in keys:
+        keys = keys | {"object_count"}
+    return {
+        key: jax.ShapeDtypeStruct([sizes.get(axis, _STEPS) for axis in axes], dtype)
+        for key, (dtype, axes) in ARRAYS.items()
+        if key in keys
+    }
+
+
+def _training(case: Case) -> Program:
+    config, model, params = _model(case.model, [f"train.precision={case.precision}"])
+    train = config.train
+    optimizer = jax.eval_shape(make_optimizer(train).init, params)
+    average = None if train.average is None else params
+    state = TrainState(params, optimizer, np.int32(0), np.float32(0), average)
+    batch = _batch(case.model, {*model.reads, "tokens", "targets", "weights"}, train.batch_size)
+    settings = Settings(np.uint32(0), np.float32(train.learning_rate))
+    return Program(make_step(model, train), (state, settings), batch, donates=True)
+
+
+def _search(case: Case) -> Program:
+    config, model, params = _model(case.model, [])
+    given = {"beam": max(config.decode.beam, 5)} if case.program == "beam" else {}
+    given |= _SEARCHES[case.program] | {"precision": case.precision}
+    options = resolve_options(config.decode, given)
+    return _on_each_device(
+        lambda shared, batch: decode(model, shared[0], batch, shared[1]),
+        (jax.eval_shape(partial(precompute, model), params), options),
+        _batch(case.model, {*model.reads, "index"}, options.batch_size),
+    )
+
+
+@cache
+def _network(kind: str) -> tuple[Any, Any, int]:
+    """The module, the shapes of the published weights, and the side of a picture."""
+    from aot.weights import write_random  # only the extractors need PyTorch
+
+    role, side = ("detector", 320) if kind == "detr" else ("backbone", 224)
+    with TemporaryDirectory() as folder:
+        write_random(kind, Path(folder))
+        module, params = networks.KINDS[role][kind](fetch(folder, role), side)
+    return module, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), params), side
+
+
+def _extraction(case: Case) -> Program:
+    module, params, side = _network(case.model)
+    pictures = jax.ShapeDtypeStruct((_PHOTOGRAPHS * case.devices, side, side, 3), np.uint8)
+    return _on_each_device(partial(networks.apply, module), params, pictures)
+
+
+def program_of(case: Case) -> Program:
+    return {"train": _training, "extract": _extraction}.get(case.program, _search)(case)
