@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mmcap.evaluation.score import score
     from mmcap.experiments.ablate import ablate
     from mmcap.experiments.demo import demo
+    from mmcap.experiments.doctor import doctor
     from mmcap.inference.caption import caption
     from mmcap.inference.export import export
     from mmcap.inference.generate import generate
@@ -42,6 +43,7 @@ __all__ = [
     "data",
     "decoding",
     "demo",
+    "doctor",
     "evaluate",
     "export",
     "extract",
@@ -69,6 +71,7 @@ _HOMES = {
     "caption": "inference.caption",
     "configure": "base.process",
     "demo": "experiments.demo",
+    "doctor": "experiments.doctor",
     "evaluate": "evaluation.evaluate",
     "export": "inference.export",
     "extract": "vision.extract",

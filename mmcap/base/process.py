@@ -1,15 +1,18 @@
 """The settings of the whole process that make mmcap faster. Only `configure` changes them."""
 
 import ctypes
+import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
 import jax
-from platformdirs import user_cache_path
 
-from mmcap.base import hosts
+from mmcap.base import compile_cache
+from mmcap.base.errors import MmcapError
 
 # glibc's mallopt parameters
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -35,19 +38,55 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+@contextmanager
+def starting_devices() -> Iterator[None]:
+    """Explain why JAX cannot start the platform that it was told to use."""
+    try:
+        yield
+    except (AssertionError, RuntimeError) as error:
+        asked = jax.config.values["jax_platforms"]
+        # JAX passes over CUDA if it sees no card, and then asserts that some platform is left.
+        no_card = isinstance(error, AssertionError) and asked in ("cuda", "gpu") and not str(error)
+        if not (no_card or str(error).startswith("Unable to initialize backend")):
+            raise
+        cause = "no NVIDIA GPU is visible" if no_card else " ".join(str(error).split())[:200]
+        raise MmcapError(
+            f"JAX cannot start with JAX_PLATFORMS={asked or ''}: {cause}. Check the driver and "
+            "mmcap's extra `cuda` or `tpu`, or set JAX_PLATFORMS=cpu."
+        ) from error
+
+
+def _claim_the_nodes_gpus() -> None:
+    """Under Slurm JAX gives each task one GPU, even if the task has its node to itself."""
+    tasks, gpus = os.environ.get("SLURM_NTASKS"), os.environ.get("SLURM_GPUS_ON_NODE", "")
+    if tasks and tasks == os.environ.get("SLURM_STEP_NUM_NODES") and gpus.isdecimal():
+        os.environ.setdefault("JAX_LOCAL_DEVICE_IDS", ",".join(map(str, range(int(gpus)))))
+
+
+@cache
+def _set_up(several_hosts: bool) -> None:
+    compile_cache.turn_on()
+    if os.environ.get("MMCAP_COORDINATOR") == "auto":
+        _claim_the_nodes_gpus()
+    if several_hosts:
+        compile_cache.connect_hosts()
+
+
 def configure() -> None:
     """Set up the process for speed, as the command line does. Call it before any other JAX work.
 
     It turns on JAX's compilation cache, tells glibc to keep freed memory if JAX runs on a CPU,
-    and joins the hosts that `MMCAP_COORDINATOR` names. Calling it again does no harm.
+    and joins the hosts that `MMCAP_COORDINATOR` names. If `JAX_PLATFORMS` names an accelerator,
+    it starts that, so a program that calls `jax.distributed.initialize` must do so first. Calling
+    it again does no harm.
 
     >>> import jax
     >>> configure()
     >>> jax.config.jax_compilation_cache_dir is not None
     True
     """
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(user_cache_path("mmcap") / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
     _keep_freed_memory()
-    hosts.connect()
+    with starting_devices():
+        _set_up(bool(os.environ.get("MMCAP_COORDINATOR")) or jax.distributed.is_initialized())
+        if jax.config.values["jax_platforms"] not in (None, "", "cpu"):
+            jax.devices()

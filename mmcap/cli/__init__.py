@@ -1,6 +1,7 @@
 """The `mmcap` program. Commands parse, call the public function of the same name, and print."""
 
 import gc
+import os
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -17,6 +18,7 @@ from mmcap.cli import (
     average,
     caption,
     demo,
+    doctor,
     evaluate,
     export,
     extract,
@@ -34,7 +36,7 @@ from mmcap.cli import (
 from mmcap.cli.plugins import import_plugin
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-# The other commands never run JAX, and so need not wait for it to load.
+# The other commands compute nothing with JAX, and so need not wait for it to load.
 _USE_JAX = (
     demo,
     caption,
@@ -47,6 +49,7 @@ _USE_JAX = (
     ablate,
     report,
     export,
+    doctor,
 )
 
 
@@ -59,12 +62,25 @@ def _configured(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _on_the_cpu(command: Callable[..., None]) -> Callable[..., None]:
+    """Reading a checkpoint starts JAX, which would take the accelerator from a training process."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        if "jax" in sys.modules:  # a plug-in has imported it
+            sys.modules["jax"].config.update("jax_platforms", "cpu")
+        command(**arguments)
+
+    return run
+
+
 for module in (
     *(demo, caption, translate, extract, prepare, inspect, train, generate, evaluate),
-    *(score, logprob, ablate, report, average, pack, export, to_tfds),
+    *(score, logprob, ablate, report, average, pack, export, to_tfds, doctor),
 ):
     name = module.__name__.rpartition(".")[2].replace("_", "-")
-    app.command(name)(_configured(module.command) if module in _USE_JAX else module.command)
+    app.command(name)((_configured if module in _USE_JAX else _on_the_cpu)(module.command))
 
 
 def _print_version(asked: bool) -> None:

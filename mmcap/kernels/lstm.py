@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mmcap.kernels.matmul import matmul, transposed
+from mmcap.kernels.sharding import is_partitioned
 
 Hidden = Float[Array, "batch hidden"]
 Gates = Float[Array, "batch gates"]
@@ -50,6 +51,19 @@ def _advance(gates: Gates, c: Hidden) -> tuple[Hidden, Hidden]:
     return o * jnp.tanh(c), c
 
 
+def _as_rows(array: Float[Array, "steps batch width"], x: Array) -> Float[Array, "rows width"]:
+    """Merge the steps and the batch. The batch goes first only if the input x is partitioned."""
+    return (array.swapaxes(0, 1) if is_partitioned(x) else array).reshape(-1, array.shape[2])
+
+
+def _by_step(rows: Float[Array, "rows width"], x: Array) -> Float[Array, "steps batch width"]:
+    """Undo `_as_rows`."""
+    steps, batch, _ = x.shape
+    if is_partitioned(x):
+        return rows.reshape(batch, steps, -1).swapaxes(0, 1)
+    return rows.reshape(steps, batch, -1)
+
+
 def _forward(
     x: Array, input_kernel: Array, bias: Array, kernel: Array, h0: Array, c0: Array, bfloat16: bool
 ) -> tuple[Pair, tuple[Array, ...]]:
@@ -59,8 +73,8 @@ def _forward(
         h, c = _advance(gates, c)
         return (h, c), (h, c, gates)
 
-    inputs = matmul(x.reshape(-1, len(input_kernel)), input_kernel, bfloat16) + bias[None]
-    _, (h, c, gates) = scan(step, (h0, c0), inputs.reshape(*x.shape[:2], -1))
+    inputs = matmul(_as_rows(x, x), input_kernel, bfloat16) + bias[None]
+    _, (h, c, gates) = scan(step, (h0, c0), _by_step(inputs, x))
     return (h, c), (x, input_kernel, kernel, h0, c0, h, c, gates)
 
 
@@ -93,12 +107,12 @@ def _backward(bfloat16: bool, saved: tuple[Array, ...], cotangents: Pair) -> tup
         (*cotangents, gates, c, c_before),
         reverse=True,
     )
-    d_gates = d_gates.reshape(-1, kernel.shape[1])
+    d_gates = _as_rows(d_gates, x)
     d_input_kernel, d_kernel = (
-        matmul(transposed(read.reshape(len(d_gates), -1)), d_gates, bfloat16)
+        matmul(transposed(_as_rows(read, x)), d_gates, bfloat16)
         for read in (x, h_before)
     )
-    dx = matmul(d_gates, input_kernel.T, bfloat16).reshape(x.shape)
+    dx = _by_step(matmul(d_gates, input_kernel.T, bfloat16), x)
     return dx, d_input_kernel, d_gates.sum(axis=0), d_kernel, dh0, dc0
 
 

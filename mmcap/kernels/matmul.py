@@ -7,12 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from mmcap.kernels.sharding import is_partitioned
+
 
 def in_memory(x: Array) -> Array:
     """On a CPU, keep XLA from fusing the computation of x, or its use, into a matmul."""
-    return lax.platform_dependent(
-        x, cpu=lambda x: lax.optimization_barrier(x.ravel()).reshape(x.shape), default=lambda x: x
-    )
+
+    def on_a_cpu(x: Array) -> Array:
+        return lax.optimization_barrier(x if is_partitioned(x) else x.ravel()).reshape(x.shape)
+
+    return lax.platform_dependent(x, cpu=on_a_cpu, default=lambda x: x)
 
 
 def matmul(
@@ -55,6 +59,18 @@ def _backward(bfloat16: bool, saved: tuple[Array, Array], cotangent: Array) -> t
 
 
 product.defvjp(_forward, _backward)
+
+
+def linear(
+    x: Float[Array, "*batch inner"], kernel: Float[Array, "inner columns"], bfloat16: bool
+) -> Float[Array, "*batch columns"]:
+    """`product` for any leading axes."""
+    if not is_partitioned(x):
+        return product(x.reshape(-1, len(kernel)), kernel, bfloat16).reshape(*x.shape[:-1], -1)
+    if not bfloat16:
+        return x @ kernel
+    rounded = (one.astype(jnp.bfloat16) for one in (x, kernel))
+    return jnp.dot(*rounded, precision="default", preferred_element_type=jnp.float32)
 
 
 @jax.custom_vjp

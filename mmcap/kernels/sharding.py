@@ -1,13 +1,35 @@
-"""Running under a mesh whose axes are explicit, as those of `jax.make_mesh` are.
+"""Running under a user's own mesh.
 
-There, JAX wants every gather and many reshapes to name the sharding of their result. The models
-and searches leave that to the compiler, as they do under any other mesh.
+Where its axes are explicit, as those of `jax.make_mesh` are, JAX wants every gather and many
+reshapes to name the sharding of their result. The models and searches leave that to the compiler,
+as they do under any other mesh.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+
+def is_partitioned(x: jax.Array) -> bool:
+    """Whether the compiler may spread x over devices. Within `pmap` or `shard_map`, it may not.
+
+    Such an array's batch axis must not be merged into an axis before it. No sharding describes
+    the result, so the compiler would gather the whole batch on every device.
+    """
+    mesh = jax.typeof(x).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def take_steps(
+    x: Float[Array, "steps batch width"], steps: Int[Array, "chosen batch"]
+) -> Float[Array, "chosen batch width"]:
+    """Each row's values at its own steps."""
+    if is_partitioned(x):  # this tells the compiler that no row reads another
+        return jnp.take_along_axis(x, steps[..., None], axis=0)
+    return x[steps, jnp.arange(x.shape[1])[None]]
 
 
 def explicit_sharding(shared: Any, batch: Any) -> jax.NamedSharding | None:

@@ -14,7 +14,7 @@ from mmcap.base.schema import validate, validate_field
 from mmcap.config.models import ModelConfig, Share
 from mmcap.kernels.dropout import dropout
 from mmcap.kernels.loss import smoothing_term, token_losses
-from mmcap.kernels.sharding import explicit_sharding, with_automatic_sharding
+from mmcap.kernels.sharding import explicit_sharding, is_partitioned, with_automatic_sharding
 from mmcap.kernels.top_k import IMPOSSIBLE, WORD_BLOCK
 from mmcap.models.inputs import Inputs, as_arrays, require
 from mmcap.models.layers import Linear, glorot
@@ -224,13 +224,15 @@ class Captioner(nn.Module):
 
     def _losses(self, hidden: Array, targets: Array, label_smoothing: float) -> Array:
         """-log p(target) for each step (the terms of MAT's eq. 1, 2 and 19)."""
-        by_step = hidden.swapaxes(0, 1)  # the recurrences produce this order, so nothing moves
-        rows, targets = by_step.reshape(-1, self.hidden), targets.T.ravel()
+        # The recurrences put the steps first, so in that order nothing moves.
+        order = (0, 1) if is_partitioned(hidden) else (1, 0)
+        hidden, targets = hidden.transpose(*order, 2), targets.transpose(order).ravel()
+        rows = hidden.reshape(-1, self.hidden)
         kernel, bias = self._output_kernel(), jnp.asarray(self.output_bias)
         losses = token_losses(rows, kernel, bias, targets, self.bfloat16)
         if label_smoothing:
             losses += label_smoothing * smoothing_term(rows, kernel, bias, targets)
-        return losses.reshape(by_step.shape[:2]).T
+        return losses.reshape(hidden.shape[:2]).transpose(order)
 
     def search_tables(self) -> dict[str, Array | None]:
         """The collection "tables": `word_table`, and the output layer padded to whole blocks."""

@@ -6,6 +6,7 @@ from flax import linen as nn
 from jaxtyping import Array, Bool, Float, Int
 
 from mmcap.kernels.matmul import weighted_sum
+from mmcap.kernels.sharding import take_steps
 from mmcap.kernels.top_k import IMPOSSIBLE
 from mmcap.models.layers import Carry, Linear, RnnLayer
 
@@ -37,14 +38,11 @@ class Bidirectional(nn.Module):
         )
         start = (jnp.zeros((batch, hidden // 2)),) * 2
         # Each sentence is reversed within its own length, so that its padding stays last.
-        reversed_order = (
-            (lengths[None] - 1 - jnp.arange(steps)[:, None]) % steps,
-            jnp.arange(batch)[None],
-        )
+        reversed_order = (lengths[None] - 1 - jnp.arange(steps)[:, None]) % steps
         x = nn.LayerNorm(name="norm")(x)
         forward, _ = left.scan(x, start)
-        backward, _ = right.scan(x[reversed_order], start)
-        both = [forward, backward[reversed_order]]
+        backward, _ = right.scan(take_steps(x, reversed_order), start)
+        both = [forward, take_steps(backward, reversed_order)]
         return Linear(hidden, self.bfloat16, name="out")(jnp.concatenate(both, axis=2))
 
 

@@ -5,7 +5,8 @@ from flax import linen as nn
 from jaxtyping import Array, Float
 
 from mmcap.kernels.lstm import lstm_scan, scan
-from mmcap.kernels.matmul import product
+from mmcap.kernels.matmul import linear
+from mmcap.kernels.sharding import is_partitioned
 from mmcap.models.cells import gru_step, lstm_step
 
 glorot = nn.initializers.glorot_uniform()
@@ -21,8 +22,7 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch width"]:
         kernel = self.param("kernel", glorot, (x.shape[-1], self.width))
-        rows = product(x.reshape(-1, len(kernel)), jnp.asarray(kernel), self.bfloat16)
-        return rows.reshape(*x.shape[:-1], self.width)
+        return linear(x, jnp.asarray(kernel), self.bfloat16)
 
 
 class RnnLayer(nn.Module):
@@ -46,6 +46,8 @@ class RnnLayer(nn.Module):
 
     def project(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch gates"]:
         """W_x x + b, which is what the input adds to the gates."""
+        if is_partitioned(x):
+            return x @ self.input_kernel + jnp.expand_dims(self.bias, range(x.ndim - 1))
         rows = x.reshape(-1, x.shape[-1]) @ self.input_kernel + self.bias[None]
         return rows.reshape(*x.shape[:-1], -1)
 

@@ -12,6 +12,7 @@ from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
 from mmcap.config.models import MatConfig
+from mmcap.kernels.sharding import take_steps
 from mmcap.models.base import Attention, Captioner, Memory, State
 from mmcap.models.inputs import Inputs, require
 from mmcap.models.layers import RnnLayer, glorot
@@ -94,8 +95,7 @@ class Mat(Captioner):
         items, last = self._items(inputs)
         zeros = jnp.zeros(items.shape[1:])
         h, c = self.encoder.scan(self.drop(items, train), (zeros, zeros))  # eq. 4
-        rows = jnp.arange(last.shape[0])
-        state = (h[last, rows], c[last, rows])
+        state = (take_steps(h, last[None])[0], take_steps(c, last[None])[0])
         if not self.attention:
             return None, state
         states = h.swapaxes(0, 1)

@@ -94,6 +94,9 @@ def inspect(
 ) -> dict[str, Any]:
     """Describe a data set, or a run and its data set, and check that no file has changed.
 
+    Reading a run starts JAX. The command keeps it on the CPU, so that it can look at a run that
+    is being trained. To do the same from Python, set `JAX_PLATFORMS=cpu`.
+
     Args:
         path: A data set, a run's folder or a shipped model's name.
         data: For a run, a data set other than the one that it was trained on.

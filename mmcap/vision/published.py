@@ -16,6 +16,13 @@ from mmcap.base.files import read_json
 from mmcap.data.recipe import is_hub_name
 
 _FILES = ("config.json", "model.safetensors")
+# The commits that mmcap was tested with, and whose features the shipped models read.
+REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/detr-resnet-50": "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b",
+    "microsoft/resnet-50": "34c2154c194f829b11125337b98c8f5f9965ff19",
+    "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
+}
 
 Tensors = dict[str, np.ndarray]
 
@@ -30,12 +37,13 @@ class Published:
 
 def _from_hub(name: str, file: str, option: str) -> Path:
     """What is cached is used as it is, without asking the hub for anything newer."""
-    if isinstance(cached := try_to_load_from_cache(name, file), str):
+    revision = REVISIONS.get(name.lower())
+    if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
         return Path(cached)
     note(f"downloading {file} of {name}")
     try:
         with quiet_logger("huggingface_hub"):
-            return Path(str(hf_hub_download(name, file)))
+            return Path(str(hf_hub_download(name, file, revision=revision)))
     except Exception as error:  # the hub's client raises its own kinds and its HTTP library's
         raise MmcapError(
             f"the model {name} is needed, and is neither cached nor downloadable "
