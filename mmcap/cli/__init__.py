@@ -1,6 +1,7 @@
 """The `mmcap` program. Commands parse, call the public function of the same name, and print."""
 
 import gc
+import os
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -19,6 +20,7 @@ from mmcap.cli import (
     average,
     caption,
     demo,
+    doctor,
     evaluate,
     export,
     extract,
@@ -36,7 +38,7 @@ from mmcap.cli import (
 from mmcap.cli.plugins import import_plugin
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-# The other commands never run JAX, and so need not wait for it to load.
+# The other commands compute nothing with JAX, and so need not wait for it to load.
 _USE_JAX = (
     demo,
     caption,
@@ -49,6 +51,7 @@ _USE_JAX = (
     ablate,
     report,
     export,
+    doctor,
 )
 
 
@@ -57,11 +60,20 @@ def _as_typed(value: Any) -> Any:
     return urls.spelled(value) if isinstance(value, Path) and urls.is_url(value) else value
 
 
+def _keep_off_accelerators() -> None:
+    """Reading a checkpoint starts JAX, which would take the accelerator from a training process."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if "jax" in sys.modules:  # a plug-in has imported it
+        sys.modules["jax"].config.update("jax_platforms", "cpu")
+
+
 def _wrapped(command: Callable[..., None], uses_jax: bool) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
         if uses_jax:
             mmcap.configure()
+        else:
+            _keep_off_accelerators()
         command(**{name: _as_typed(value) for name, value in arguments.items()})
 
     return run
@@ -69,7 +81,7 @@ def _wrapped(command: Callable[..., None], uses_jax: bool) -> Callable[..., None
 
 for module in (
     *(demo, caption, translate, extract, prepare, inspect, train, generate, evaluate),
-    *(score, logprob, ablate, report, average, pack, export, to_tfds),
+    *(score, logprob, ablate, report, average, pack, export, to_tfds, doctor),
 ):
     name = module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(name)(_wrapped(module.command, module in _USE_JAX))
