@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mmcap.evaluation.evaluate import evaluate
     from mmcap.evaluation.score import score
     from mmcap.experiments.ablate import ablate
+    from mmcap.experiments.compare import compare
     from mmcap.experiments.demo import demo
     from mmcap.inference.caption import caption
     from mmcap.inference.export import export
@@ -38,6 +39,7 @@ __all__ = [
     "ablate",
     "average",
     "caption",
+    "compare",
     "configure",
     "data",
     "decoding",
@@ -67,6 +69,7 @@ _HOMES = {
     "ablate": "experiments.ablate",
     "average": "runs.pack",
     "caption": "inference.caption",
+    "compare": "experiments.compare",
     "configure": "base.process",
     "demo": "experiments.demo",
     "evaluate": "evaluation.evaluate",

@@ -4,11 +4,14 @@ import shutil
 import statistics
 
 import pytest
+from formats import write
 from helpers import TINY, as_arguments, contents, invoke, metrics_of
 
 import mmcap
 from mmcap import MmcapError
+from mmcap.experiments.outcome import Outcome
 from mmcap.runs.checkpoints import Checkpoints
+from mmcap.runs.run import Run
 
 STUDY = """
 systems:
@@ -122,6 +125,17 @@ def test_a_failed_metric_is_shown_as_failed(study, data, tmp_path, monkeypatch):
         ("data.min_count", "seed", "--seeds"),
         ("  mlm_to_lm:", "  ../=cmd():", "should match pattern"),
         ("cider", "cidre", "Did you mean cider"),
+        ("data.min_count: 2", "data.tokenizer: none", "different tokens.*key `tokenizer`"),
+        ("seeds:", "sweep: {model.hidden: 8}\nseeds:", "list of values for model.hidden"),
+        ("seeds:", "sweep: {model.hiden: [8]}\nseeds:", "Did you mean model.hidden"),
+        ("seeds:", "sweep: {model.hidden: [8, -1]}\nseeds:", "model.hidden is -1"),
+        ("seeds:", "sweep: {train.l2: [1e-3, 0.001]}\nseeds:", "same name"),
+        ("seeds:", "sweep: {seed: [1, 2]}\nseeds:", "--seeds"),
+        ("{data.min_count: 2}", "{}, sweep: {data.target: [de]}", "cannot be swept"),
+        ("{data.min_count: 2}", "{train.l2: 1}, sweep: {train.l2: [2]}", "in both"),
+        ("seeds:", f"sweep: {{train.l2: {[*range(1001)]}}}\nseeds:", "1,001 combinations"),
+        ("seeds:", "sweep: {train.l2: [0, 1]}\nselect: distinct\nseeds:", "select: cider"),
+        ("seeds:", "sweep: {data.min_count: [1, 2]}\nselect: perplexity\nseeds:", "vocabulary"),
     ],
 )
 def test_a_bad_study_is_refused_before_anything_trains(data, tmp_path, old, new, message):
@@ -129,3 +143,36 @@ def test_a_bad_study_is_refused_before_anything_trains(data, tmp_path, old, new,
     with pytest.raises(MmcapError, match=message):
         mmcap.ablate(tmp_path / "study.yaml", data, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_replacing_the_data_set_does_not_change_what_later_seeds_train_on(
+    study, data, scenes, tmp_path, monkeypatch
+):
+    own, other = (shutil.copytree(x, tmp_path / x.name) for x in (data, scenes))
+    captions = other / "task1/raw/train.de"
+    write(captions, captions.read_text().replace("Hund", "Wolf"))
+    save = Outcome.save
+
+    def save_and_replace_the_data(outcome):
+        save(outcome)
+        mmcap.prepare("multi30k", other, own, features=other, overwrite=True)
+
+    monkeypatch.setattr(Outcome, "save", save_and_replace_the_data)
+    file = write(tmp_path / "s.yaml", "{systems: {mlm: elliott/mlm}, seeds: [0, 1]}")
+    mmcap.ablate(file, own, tmp_path / "out", SHORT | {"data.target": "de"})
+    assert "Wolf" in (own / "captions.jsonl").read_text()
+    later = tmp_path / "out/runs/all-mlm-seed1"
+    assert "hund" in Run(later).vocabulary
+    assert metrics_of(later) == metrics_of(study[0] / "out/runs/de-mlm-seed1")
+
+
+def test_a_study_scores_with_its_configs_tokenizer_or_with_its_own(data, tmp_path):
+    text = "{systems: {mlm: elliott/mlm}, seeds: [0], metrics: [bleu1]%s}"
+    keys, means = SHORT | {"data.target": "de", "data.tokenizer": "none"}, set()
+    for key, tokenizer in (("", "none"), (", tokenizer: ptb", "ptb")):
+        (row,) = mmcap.ablate(write(tmp_path / "s.yaml", text % key), data, tmp_path / "out", keys)
+        run = tmp_path / "out/runs/all-mlm-seed0"
+        assert row["mean"] == mmcap.evaluate(run, "test", tokenizer=tokenizer)["bleu1"]
+        assert f"tok:{tokenizer}" in (tmp_path / "out/results.md").read_text()
+        means.add(row["mean"])
+    assert len(means) == 2

@@ -16,6 +16,7 @@ from mmcap.cli import (
     ablate,
     average,
     caption,
+    compare,
     demo,
     evaluate,
     export,
@@ -61,7 +62,7 @@ def _configured(command: Callable[..., None]) -> Callable[..., None]:
 
 for module in (
     *(demo, caption, translate, extract, prepare, inspect, train, generate, evaluate),
-    *(score, logprob, ablate, report, average, pack, export, to_tfds),
+    *(score, logprob, ablate, compare, report, average, pack, export, to_tfds),
 ):
     name = module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(name)(_configured(module.command) if module in _USE_JAX else module.command)

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import mmcap
+from mmcap.base.files import read_utf8
 from mmcap.cli import options
 
 
@@ -23,4 +24,4 @@ def command(
     """Train and score a grid of configs and seeds, and write its tables."""
     chosen = options.integers(seeds, "--seeds")
     mmcap.ablate(study, data, out, overrides or (), seeds=chosen, together=together)
-    print((out / "results.md").read_text(encoding="utf-8"), end="")
+    print(read_utf8(out / "results.md"), end="")

@@ -1,1 +1,1 @@
-"""Jobs made of several runs: studies and the demo."""
+"""Jobs made of several runs or systems: studies, comparisons and the demo."""

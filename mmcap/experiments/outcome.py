@@ -13,10 +13,19 @@ from mmcap.base.stored import read_versioned, write_versioned
 from mmcap.config.effects import flatten
 from mmcap.config.keys import Config
 from mmcap.config.loading import from_keys
+from mmcap.experiments.summary import Result
 
 VERSION = 1
 _KIND = "study result"
 _PLAIN = ("fingerprint", "split", "training", "scores", "controls")
+VOCABULARY_KEYS = (
+    "data.tokenizer",
+    "data.subwords",
+    "data.lowercase",
+    "data.min_count",
+    "data.rare_words",
+    "data.more_targets",
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,18 @@ class Outcome:
     scores: dict[str, Any]
     controls: dict[str, dict[str, Any] | None]  # None for an input that the model does not read
     statistics: dict[str, np.ndarray]  # per image, for each text metric that succeeded
+
+    @property
+    def tokenizer(self) -> str:
+        """The name of the tokeniser that it was scored with, as its signature gives it."""
+        parts = dict(part.partition(":")[::2] for part in self.scores["signature"].split("|"))
+        return parts.get("tok", "ptb")
+
+    @property
+    def result(self) -> Result:
+        keys = flatten(self.config)
+        vocabulary = (self.fingerprint, *(keys[key] for key in VOCABULARY_KEYS))
+        return Result(self.config.language, self.scores, self.statistics, self.controls, vocabulary)
 
     def save(self) -> None:
         """The JSON file goes last, so where it exists the statistics do too."""

@@ -1,8 +1,12 @@
 """A study's YAML file, and the grid of runs that it describes."""
 
-from dataclasses import field, fields
+import hashlib
+import math
+import re
+from dataclasses import field, fields, replace
+from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, NonNegativeInt, StringConstraints
 from pydantic.dataclasses import dataclass
@@ -10,10 +14,11 @@ from pydantic.dataclasses import dataclass
 from mmcap.base.errors import MmcapError, unknown
 from mmcap.base.schema import validate
 from mmcap.base.yaml_files import read_yaml
+from mmcap.config.effects import flatten
 from mmcap.config.keys import STRICT, Config
 from mmcap.config.loading import dotted, load_config, locate
 from mmcap.data.store import Dataset
-from mmcap.evaluation.controls import Controls
+from mmcap.experiments.scoring import Scoring
 from mmcap.models.registry import declared_inputs
 from mmcap.runs.feature_checks import feature_widths
 from mmcap.training.languages import resolve, source_config
@@ -21,37 +26,17 @@ from mmcap.training.languages import resolve, source_config
 # Names become folders and table cells, so they can be neither paths nor formulas.
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.+-]*$")]
 Keys = dict[str, Any]
+Sweep = dict[str, list[Any]]  # the values to try for each config key
+
+_MOST_CANDIDATES = 1000  # of one system
+_SAFE_NAME = re.compile(r"[\w.,=+-]{1,120}", re.ASCII)
 
 
 @dataclass(frozen=True, config=STRICT)
 class System:
     config: str
     overrides: Keys = field(default_factory=dict)
-
-
-@dataclass(frozen=True, config=STRICT)
-class Scoring:
-    """How runs are scored and compared."""
-
-    baselines: list[str] = field(default_factory=list)
-    split: str = "test"
-    metrics: list[str] = field(default_factory=lambda: ["bleu4", "cider", "perplexity"])
-    controls: list[Literal["image", "source", "masked", "masked+image"]] = field(
-        default_factory=list
-    )
-    control_metric: str = "cider"
-    mask_source: Annotated[float, Field(gt=0, le=1)] = 0.5
-
-    def control(self, name: str) -> tuple[str, Controls]:
-        """A control's title, and what it does."""
-        shuffle = name.removeprefix("masked").lstrip("+") or None
-        mask = self.mask_source if name.startswith("masked") else None
-        parts = []
-        if mask:
-            parts.append(f"{mask:.0%} masked")
-        if shuffle:
-            parts.append(f"shuffled {shuffle}")
-        return f"{self.control_metric} ({', '.join(parts)})", Controls(shuffle, mask)
+    sweep: Keys = field(default_factory=dict)
 
 
 @dataclass(frozen=True, config=STRICT, kw_only=True)
@@ -64,19 +49,57 @@ class Study(Scoring):
         default_factory=lambda: {"all": {}}
     )
     overrides: Keys = field(default_factory=dict)
+    sweep: Keys = field(default_factory=dict)
+    select: str | None = None  # the metric that chooses among candidates; by default the first
+
+
+def describe(settings: Keys) -> str:
+    """Swept keys and their values, in a form that does not depend on the order of the study."""
+    pairs = (f"{key}={settings[key]}".replace(" ", "") for key in sorted(settings))
+    return ",".join(pairs)
+
+
+def _label(settings: Keys) -> str:
+    """The part of a folder's name that tells a candidate from the others of its system."""
+    if not settings:
+        return ""
+    text = describe(settings)
+    if not _SAFE_NAME.fullmatch(text):
+        text = hashlib.sha256(repr(sorted(settings.items())).encode()).hexdigest()[:12]
+    return f"@{text}"
+
+
+def _for_training(settings: Keys) -> Keys:
+    """Candidates that differ only in decoding share their runs."""
+    return {key: value for key, value in settings.items() if not key.startswith("decode.")}
 
 
 class Cell(NamedTuple):
-    """One run of the grid."""
+    """One seed of one candidate. A system without a sweep has a single candidate."""
 
     group: str
     system: str
+    settings: Keys  # the candidate's values of the swept keys
     config: Config
+    trained: Config  # `config` without the swept `decode.*` keys
     source: Config | None
 
     @property
+    def candidate(self) -> str:
+        return f"{self.group}-{self.system}{_label(self.settings)}"
+
+    @property
+    def runs(self) -> str:
+        """What the names of the candidate's runs begin with."""
+        return f"{self.group}-{self.system}{_label(_for_training(self.settings))}"
+
+    @property
     def name(self) -> str:
-        return f"{self.group}-{self.system}-seed{self.config.seed}"
+        return f"{self.candidate}-seed{self.config.seed}"
+
+    @property
+    def run_name(self) -> str:
+        return f"{self.runs}-seed{self.config.seed}"
 
 
 def load_study(path: Path, replacements: Keys) -> Study:
@@ -96,27 +119,72 @@ def load_study(path: Path, replacements: Keys) -> Study:
     return study
 
 
+def _sweep_of(owner: Study | System) -> Sweep:
+    sweep = dotted(owner.sweep)
+    for key, values in sweep.items():
+        if not isinstance(values, list) or not values:
+            raise MmcapError(f"the sweep needs a list of values for {key}, as in `{key}: [1, 2]`.")
+        if key in dotted(owner.overrides):
+            raise MmcapError(f"{key} is in both `overrides` and `sweep`. Remove one of them.")
+    return sweep
+
+
+def _merge(study: Study, group: Keys, system: System, overrides: Keys) -> tuple[Keys, Sweep]:
+    """The fixed keys and the swept ones. The last level that names a key decides which it is."""
+    fixed: Keys = {}
+    swept: Sweep = {}
+    for keys, sweep in (
+        (dotted(study.overrides), _sweep_of(study)),
+        (dotted(group), {}),
+        (dotted(system.overrides), _sweep_of(system)),
+        (overrides, {}),
+    ):
+        fixed = {key: value for key, value in fixed.items() if key not in sweep} | keys
+        swept = {key: values for key, values in swept.items() if key not in keys} | sweep
+    if "seed" in fixed or "seed" in swept:
+        raise MmcapError("a study sets each run's seed. Choose its seeds with --seeds.")
+    if "data.target" in swept:
+        raise MmcapError(
+            "scores in different languages cannot be compared, so data.target cannot be swept. "
+            "Give each language a group."
+        )
+    if (count := math.prod(map(len, swept.values()))) > _MOST_CANDIDATES:
+        raise MmcapError(
+            f"the sweep has {count:,} combinations of values, and the limit is "
+            f"{_MOST_CANDIDATES:,}. List fewer."
+        )
+    return fixed, swept
+
+
+def _cell(group: str, system: str, path: Path, fixed: Keys, values: Keys, data: Dataset) -> Cell:
+    keys = fixed | _for_training(values)
+    config = trained = resolve(load_config(path, keys), [data])
+    if _for_training(values).keys() != values.keys():
+        config = replace(trained, decode=load_config(path, fixed | values).decode)
+    source = source_config(trained, keys, [data]) if trained.source_model else None
+    for model in filter(None, (trained, source)):
+        feature_widths(declared_inputs(model), data.arrays)
+    # The validated values name the candidate, so that 1e-3 and 0.001 are the same one.
+    settings = {key: flatten(config)[key] for key in values}
+    return Cell(group, system, settings, config, trained, source)
+
+
 def grid(study: Study, folder: Path, overrides: Keys, data: Dataset) -> list[Cell]:
     """Every run, seed by seed. All configs are checked here, before the first one trains."""
     cells = []
-    for seed in study.seeds:
-        for group, settings in study.groups.items():
-            for name, system in study.systems.items():
-                keys = (
-                    dotted(study.overrides)
-                    | dotted(settings)
-                    | dotted(system.overrides)
-                    | overrides
-                )
-                if "seed" in keys:
-                    raise MmcapError("a study sets each run's seed. Choose its seeds with --seeds.")
-                config = resolve(
-                    load_config(locate(system.config, folder), keys | {"seed": seed}), [data]
-                )
-                source = source_config(config, keys, [data]) if config.source_model else None
-                for model in filter(None, (config, source)):
-                    feature_widths(declared_inputs(model), data.arrays)
-                cells.append(Cell(group, name, config, source))
-    if len({cell.name.lower() for cell in cells}) < len(cells):
-        raise MmcapError("two runs of the study have the same name. Make seeds and names distinct.")
+    for seed, group, name in product(study.seeds, study.groups, study.systems):
+        system = study.systems[name]
+        fixed, swept = _merge(study, study.groups[group], system, overrides)
+        path = locate(system.config, folder)
+        for values in product(*swept.values()):
+            chosen = dict(zip(swept, values, strict=True))
+            cells.append(_cell(group, name, path, fixed | {"seed": seed}, chosen, data))
+    names: set[str] = set()
+    for cell in cells:
+        if cell.name.lower() in names:
+            raise MmcapError(
+                f"two runs of the study have the same name, {cell.name}. Make seeds, names and "
+                "swept values distinct."
+            )
+        names.add(cell.name.lower())
     return cells

@@ -1,110 +1,194 @@
-"""A study's means, deviations and p-values, as Markdown, CSV and LaTeX."""
+"""Tables of scores and p-values for a reader, as Markdown and LaTeX."""
 
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-from tabulate import tabulate
+from mmcap.base.tables import Entry, as_latex, as_markdown, latex_text, markdown_text
+from mmcap.experiments.outputs import OutputFolder
+from mmcap.experiments.summary import Result, Results, Row
 
-from mmcap.base.files import write_text
-from mmcap.base.tables import as_csv, as_latex
-from mmcap.experiments.outcome import Outcome
-from mmcap.experiments.study import Scoring, Study
-from mmcap.metrics.registry import METRICS
-from mmcap.metrics.significance import p_value
-
-Row = dict[str, Any]
-Table = list[Row]
-Outcomes = Mapping[tuple[str, str], Sequence[Outcome]]  # by group and system, in order of seed
-
-
-def _p(metric: str, first: Sequence[Outcome], second: Sequence[Outcome]) -> float | None:
-    """None where there is nothing to pair: no statistics, another language, or fewer seeds."""
-    both = [*first, *second]
-    languages = {outcome.config.language for outcome in both}
-    unlike = len(languages) > 1 or len(first) != len(second)
-    if first is second or unlike or any(metric not in o.statistics for o in both):
-        return None
-    own, other = (np.stack([o.statistics[metric] for o in runs]) for runs in (first, second))
-    lang = languages.pop()
-    return p_value(own, other, lambda totals: METRICS[metric].reduce(totals, lang))
+_LEVEL = 0.05
+_MARKS = "†‡§¶"
+_TITLES = {
+    **{f"bleu{order}": f"BLEU-{order}" for order in range(1, 5)},
+    "meteor": "METEOR",
+    "rouge_l": "ROUGE-L",
+    "cider": "CIDEr",
+    "spice": "SPICE",
+    "chrf": "chrF",
+    "sacrebleu": "sacreBLEU",
+    "moses_bleu": "BLEU (Moses)",
+    "mid_phrase": "Mid-phrase",
+    "perplexity": "Perplexity",
+    "distinct": "Distinct",
+    "copied": "Copied",
+    "cut_off": "Cut off",
+    "unknown_words": "Unknown words",
+    "system": "System",
+    "against": "Against",
+    "settings": "Settings",
+}
 
 
-def summarise(study: Scoring, metrics: Sequence[str], outcomes: Outcomes) -> list[Row]:
-    """A row for each group, system and metric. If a metric failed for a seed, its mean is None."""
-    rows = []
-    for (group, system), runs in outcomes.items():
-        columns = {metric: [run.scores[metric] for run in runs] for metric in metrics}
-        for control in study.controls:
-            if found := [
-                scores[study.control_metric] for run in runs if (scores := run.controls[control])
-            ]:
-                columns[study.control(control)[0]] = found
-        for metric, values in columns.items():
-            whole = None not in values
-            rows.append(
-                {
-                    "group": group,
-                    "system": system,
-                    "metric": metric,
-                    "seeds": len(values),
-                    "mean": statistics.mean(values) if whole else None,
-                    "sd": statistics.stdev(values) if whole and len(values) > 1 else None,
-                    **{
-                        f"p_{name}": _p(metric, runs, outcomes[group, name])
-                        for name in study.baselines
-                    },
-                }
-            )
-    return rows
+def title_of(column: str) -> str:
+    """A metric's name as papers write it, alone or at the start of a control's title."""
+    name, space, rest = column.partition(" ")
+    return _TITLES.get(name, name) + space + rest
 
 
-def _cell(row: Row) -> str:
+@dataclass(frozen=True)
+class Table:
+    """The keys of its rows are the metrics' keys. Each cell is text or an `Entry`."""
+
+    title: str
+    rows: Sequence[Row]
+    notes: Sequence[str] = field(default_factory=list)
+
+    @property
+    def plain(self) -> list[Row]:
+        """The rows as text, without bold or marks."""
+        return [
+            {key: cell.text if isinstance(cell, Entry) else cell for key, cell in row.items()}
+            for row in self.rows
+        ]
+
+    @property
+    def titled(self) -> list[Row]:
+        return [{title_of(key): cell for key, cell in row.items()} for row in self.rows]
+
+    def markdown(self) -> str:
+        parts = [f"## {markdown_text(self.title)}\n", as_markdown(self.titled)]
+        if self.notes:
+            parts.append("".join(markdown_text(note) + "\n" for note in self.notes))
+        return "\n".join(parts)
+
+    def latex(self, with_title: bool = True) -> str:
+        """A tabular and a paragraph of notes, which fit in a `table` environment or outside one."""
+        notes = [f"{self.title}.", *self.notes] if with_title else self.notes
+        if not notes:
+            return as_latex(self.titled)
+        text = "\n".join(map(latex_text, notes))
+        return f"{as_latex(self.titled)}\\par\\smallskip{{\\footnotesize\n{text}\\par}}\\medskip\n"
+
+
+def score_text(row: Row) -> str:
     if row["mean"] is None:
         return "failed"
-    return f"{row['mean']:.1f}" + ("" if row["sd"] is None else f" ± {row['sd']:.1f}")
+    text = f"{row['mean']:.1f}"
+    if row["sd"] is not None:
+        text += f" ± {row['sd']:.1f}"
+    if row.get("low") is not None:
+        text += f" [{row['low']:.1f}, {row['high']:.1f}]"
+    return text
 
 
-def tables_of(scoring: Scoring, rows: Sequence[Row]) -> tuple[Table, Table]:
-    """One group's scores, and its p-values."""
-    scores: dict[str, Row] = {}
-    tests: dict[tuple[str, str], Row] = {}
-    for row in rows:
-        system = row["system"]
-        scores.setdefault(system, {"system": system})[row["metric"]] = _cell(row)
-        for name in scoring.baselines:
-            if (p := row[f"p_{name}"]) is not None:
-                line = tests.setdefault((name, system), {"system": system, "against": name})
-                line[row["metric"]] = f"{p:.4f}"
-    ordered = sorted(tests.values(), key=lambda line: scoring.baselines.index(line["against"]))
-    return list(scores.values()), ordered
+def _marks(baselines: Sequence[str]) -> dict[str, str]:
+    return {
+        name: _MARKS[place] if place < len(_MARKS) else f"({place + 1})"
+        for place, name in enumerate(baselines)
+    }
 
 
-def _titled(study: Study, rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
-    seeds = f"mean ± s.d. of {len(study.seeds)} seeds" if study.seeds[1:] else "one seed"
-    for group in study.groups:
-        scores, tests = tables_of(study, [row for row in rows if row["group"] == group])
-        yield f"{group}: {study.split} split, {seeds}", scores
-        if tests:
-            yield f"{group}: p-values by approximate randomisation", tests
-
-
-def _as_markdown(table: Table) -> str:
-    return tabulate(table, "keys", "github", missingval="-", disable_numparse=True) + "\n"
-
-
-def write_tables(folder: Path, study: Study, rows: Sequence[Row], outcomes: Outcomes) -> None:
-    signatures = sorted({run.scores["signature"] for runs in outcomes.values() for run in runs})
-    for suffix, render, heading, remark in (
-        ("md", _as_markdown, "## {}\n\n", "`{}`\n\n"),
-        ("tex", as_latex, "% {}\n", "% {}\n"),
-    ):
-        tables = [
-            f"{heading.format(title)}{render(table)}\n" for title, table in _titled(study, rows)
+def _seed_notes(rows: Sequence[Row], baselines: Sequence[str]) -> list[str]:
+    """Say which tests could not measure how a system varies from seed to seed."""
+    seeds = {row["system"]: row["seeds"] for row in rows}
+    pairs = [
+        (row["system"], name)
+        for row in rows
+        for name in baselines
+        if row[f"seed_p_{name}"] is not None
+    ]
+    single = [[name for name in pair if seeds[name] == 1] for pair in pairs]
+    if all(len(names) == 2 for names in single):
+        return [
+            "Each system has one run, so seeds are not accounted for: the test is over images "
+            "alone, and training again might reverse a difference."
         ]
-        remarks = [remark.format(" ".join(signature.split())) for signature in signatures]
-        write_text(folder / f"results.{suffix}", "".join(tables + remarks).rstrip() + "\n")
+    notes = ["The test allows for both the training seeds and the images."]
+    if unknown := dict.fromkeys(name for names in single if len(names) == 2 for name in names):
+        notes.append(
+            f"Seeds are not accounted for between systems with one run each ({', '.join(unknown)})."
+        )
+    if any(len(names) == 1 for names in single):
+        notes.append("A single run is assumed to vary as much as the seeds it is compared with.")
+    return notes
+
+
+def _test_notes(rows: Sequence[Row], baselines: Sequence[str]) -> list[str]:
+    tests = {
+        (frozenset((row["system"], name)), row["metric"])
+        for row in rows
+        for name in baselines
+        if row[f"seed_p_{name}"] is not None
+    }
+    if not tests:
+        return []
+    legend = "; ".join(f"{mark} differs from {name}" for name, mark in _marks(baselines).items())
+    level = f"at the {_LEVEL:.0%} level"
+    if len(tests) > 1:
+        level += f", after Holm's correction for this table's {len(tests)} tests"
+    return [f"{legend} ({level}).", *_seed_notes(rows, baselines)]
+
+
+def scores_table(rows: Sequence[Row], baselines: Sequence[str], title: str) -> Table:
+    """A row for each system, with the best in bold and a mark for each baseline it differs from."""
+    lines: dict[str, Row] = {}
+    for row in rows:
+        p_values = {mark: row[f"holm_p_{name}"] for name, mark in _marks(baselines).items()}
+        marks = "".join(mark for mark, p in p_values.items() if p is not None and p <= _LEVEL)
+        line = lines.setdefault(row["system"], {"system": row["system"]})
+        line[row["metric"]] = Entry(score_text(row), row["best"], marks)
+    notes = []
+    if any(row["best"] for row in rows):
+        notes.append("The best score is in bold.")
+    if any(row.get("low") is not None for row in rows):
+        notes.append("Brackets hold 95% bootstrap intervals over images.")
+    return Table(title, list(lines.values()), notes + _test_notes(rows, baselines))
+
+
+def _p_lines(rows: Sequence[Row], baselines: Sequence[str], kind: str) -> list[Row]:
+    lines: dict[tuple[str, str], Row] = {}
+    for name in baselines:
+        for row in rows:
+            if (p := row[f"{kind}_{name}"]) is not None:
+                system = row["system"]
+                line = lines.setdefault((name, system), {"system": system, "against": name})
+                line[row["metric"]] = Entry(f"{p:.4f}")
+    return list(lines.values())
+
+
+def score_tables(
+    rows: Sequence[Row], baselines: Sequence[str], subject: str, group: str | None = None
+) -> dict[str, Table]:
+    """One group's scores, the p-values behind their marks, and those over images alone."""
+    prefix = f"{group}: " if group else ""
+    return {
+        "scores": scores_table(rows, baselines, prefix + subject),
+        "corrected": Table(
+            f"{prefix}p-values behind the marks, after Holm's correction",
+            _p_lines(rows, baselines, "holm_p"),
+        ),
+        "significance": Table(
+            f"{prefix}p-values by approximate randomisation",
+            _p_lines(rows, baselines, "p"),
+            ["These are over images alone. They ignore seeds and are not corrected."],
+        ),
+    }
+
+
+def signature_of(result: Result) -> str:
+    return " ".join(result.scores["signature"].split())
+
+
+def write_tables(
+    folder: OutputFolder, tables: Sequence[Table], rows: Sequence[Row], results: Results
+) -> None:
+    """Write `results.md`, `results.tex` and `results.csv`."""
+    signatures = sorted({signature_of(run) for runs in results.values() for run in runs})
+    filled = [table for table in tables if table.rows]
+    markdown = [table.markdown() for table in filled] + [f"`{x}`\n" for x in signatures]
+    latex = [table.latex() for table in filled] + ["".join(f"% {x}\n" for x in signatures)]
+    folder.write("results.md", "\n".join(markdown))
+    folder.write("results.tex", "\n".join(latex))
     marked = [row | {"mean": "failed"} if row["mean"] is None else row for row in rows]
-    write_text(folder / "results.csv", as_csv(marked))
+    folder.write_csv("results.csv", marked)

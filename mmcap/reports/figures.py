@@ -42,7 +42,8 @@ def curves(histories: Mapping[str, Sequence[History]], key: str, label: str) -> 
     for colour, seeds in enumerate(histories.values()):
         for history in seeds:
             values = [line[key] for line in history]
-            best = [max(n for n, line in enumerate(history) if line["best"])]
+            # No epoch is best if none beat the weights that the run started from.
+            best = [n for n, line in enumerate(history) if line["best"]][-1:]
             style = {"color": f"C{colour}", "marker": "o", "markevery": best, "markersize": 4}
             (line,) = axes.plot(range(1, len(values) + 1), values, linewidth=1.2, **style)  # type: ignore[arg-type]
         handles.append(line)

@@ -10,7 +10,7 @@ from mmcap.data.names import ImageId
 from mmcap.ingest.features.names import rows_by_image
 from mmcap.vision.photos import as_record, load, photos_in
 
-_SIDE = 360
+_SIDE, _QUALITY = 360, 80
 
 
 def data_url(content: bytes, kind: str) -> str:
@@ -29,12 +29,12 @@ def locate_photos(folder: Path, ids: list[ImageId]) -> dict[int, Path]:
     return found
 
 
-def thumbnail(path: Path) -> str | None:
+def thumbnail(path: Path, side: int = _SIDE, quality: int = _QUALITY) -> str | None:
     try:
-        picture = load(path, _SIDE)
+        picture = load(path, side)
     except MmcapError as error:
         warn(str(error))
         return None
-    picture.thumbnail((_SIDE, _SIDE))
-    picture.save(content := BytesIO(), "JPEG", quality=80)
+    picture.thumbnail((side, side))
+    picture.save(content := BytesIO(), "JPEG", quality=quality, optimize=True)
     return data_url(content.getvalue(), "jpeg")

@@ -1,7 +1,7 @@
 """One language's part of a report: its tables, figures and galleries, as plain values."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,13 @@ from matplotlib.figure import Figure
 from sklearn.metrics.pairwise import cosine_distances
 
 from mmcap.base.errors import MmcapError
-from mmcap.data.store import Dataset, Split
-from mmcap.experiments.study import Scoring
-from mmcap.experiments.tables import Table, summarise, tables_of
-from mmcap.metrics.references import ReferenceSet, ptb
+from mmcap.experiments.scoring import Scoring
+from mmcap.experiments.summary import summarise
+from mmcap.experiments.tables import Table, score_tables, scores_table, title_of
+from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import METRICS
 from mmcap.reports import figures
-from mmcap.reports.findings import Finding, SystemScorer
-from mmcap.reports.systems import Systems
-from mmcap.runs.tasks import resolve_task
+from mmcap.reports.findings import Finding, Options
 
 SHARES = ("distinct", "copied", "cut_off")
 _CURVES = {
@@ -26,16 +24,7 @@ _CURVES = {
     "val_cider": "validation CIDEr",
     "val_bleu4": "validation BLEU-4",
 }
-_RANDOM, _CHANGES, _ATTENDED, _QUERIES, _NEIGHBOURS = 8, 4, 4, 3, 4
-
-
-@dataclass(frozen=True)
-class Options:
-    scoring: Scoring
-    sentence_metric: str
-    beam: int | None
-    seed: int
-    checkpoint: str | int
+_CHANGES, _QUERIES, _NEIGHBOURS = 4, 3, 4
 
 
 def _neighbours(states: np.ndarray, images: Sequence[int]) -> list[list[int]]:
@@ -45,72 +34,69 @@ def _neighbours(states: np.ndarray, images: Sequence[int]) -> list[list[int]]:
     return np.argsort(distances, axis=1, kind="stable")[:, : 1 + _NEIGHBOURS].tolist()
 
 
-def _common_split(systems: Systems, data: Dataset, name: str, lang: str) -> Split:
-    split = data.split(name)
-    sources = {resolve_task(runs[0].config, split, lang).source for runs in systems.values()}
-    return split.having(lang, *sorted(filter(None, sources)))
-
-
 class Section:
-    def __init__(self, lang: str, systems: Systems, data: Dataset, options: Options) -> None:
-        self.lang, self.metric, self.baseline = lang, options.sentence_metric, next(iter(systems))
-        self.split = split = _common_split(systems, data, options.scoring.split, lang)
-        self.references, training = split.captions(lang), None
-        if "train" in data.split_names:
-            training = frozenset(
-                ptb(x) for own in data.split("train").texts for x in own.get(lang, ())
-            )
-        self.random = np.random.default_rng(options.seed).permutation(len(split))[:_RANDOM].tolist()
-        scoring, references = options.scoring, ReferenceSet(split.ids, self.references, lang)
-        measured = replace(scoring, metrics=[*scoring.metrics, "distinct", "cut_off"])
-        scorer = SystemScorer(
-            split,
-            references,
-            measured,
-            options.beam,
-            training,
-            self.random[:_ATTENDED],
-            options.checkpoint,
-        )
-        self.findings = {name: scorer(runs) for name, runs in systems.items()}
-        self.scores = {name: self._sentence_scores(x) for name, x in self.findings.items()}
-        self.tables = self._tables(scoring, [x for x in SHARES if x != "copied" or training])
+    """The first finding is the baseline's. `where` names the images, as in "the val split"."""
+
+    def __init__(
+        self, references: ReferenceSet, where: str, findings: dict[str, Finding], options: Options
+    ) -> None:
+        self.ids, self.references, self.lang = references.ids, references.raw, references.lang
+        self.where, self.findings, self.baseline = where, findings, next(iter(findings))
+        self.metric, self.metric_title = options.sentence_metric, title_of(options.sentence_metric)
+        self.random = options.random_images(len(self.ids))
+        self.scores = {name: self._sentence_scores(found) for name, found in findings.items()}
+        self.tables = self._tables(options.scoring)
         self.neighbours = {
-            name: _neighbours(found.states, self.random[-_QUERIES:])
-            for name, found in self.findings.items()
-            if len(split) > _NEIGHBOURS and np.ptp(found.states, axis=0).max() > 1e-5
+            name: _neighbours(states, self.random[-_QUERIES:])
+            for name, states in self._states.items()
         }
         self.figures = self._figures()
 
     def _sentence_scores(self, finding: Finding) -> np.ndarray:
-        outcome = finding.outcomes[0]
-        if self.metric not in outcome.statistics:
-            cause = outcome.scores[f"{self.metric}_error"]
+        result = finding.results[0]
+        if self.metric not in result.statistics:
+            cause = result.scores[f"{self.metric}_error"]
             raise MmcapError(f"choose another --sentence-metric than {self.metric}: {cause}")
-        return METRICS[self.metric].reduce(outcome.statistics[self.metric], self.lang)
+        return METRICS[self.metric].reduce(result.statistics[self.metric], self.lang)
 
-    def _tables(self, scoring: Scoring, shares: Sequence[str]) -> dict[str, Table]:
-        outcomes = {(self.lang, name): found.outcomes for name, found in self.findings.items()}
-        plain = replace(scoring, controls=[], baselines=[self.baseline])
-        scores, tests = tables_of(plain, summarise(plain, scoring.metrics, outcomes))
-        checks = summarise(scoring, [scoring.control_metric, *shares], outcomes)
-        return {"scores": scores, "significance": tests, "controls": tables_of(scoring, checks)[0]}
+    def _tables(self, scoring: Scoring) -> dict[str, Table]:
+        results = {(self.lang, name): found.results for name, found in self.findings.items()}
+        rows = summarise(
+            replace(scoring, controls=[], baselines=[self.baseline]), scoring.metrics, results
+        )
+        tables = score_tables(rows, [self.baseline], f"Scores on {len(self.ids):,} images")
+        checks = summarise(
+            replace(scoring, intervals=False), [scoring.control_metric, *SHARES], results
+        )
+        controls = scores_table([row | {"best": False} for row in checks], [], "Controls")
+        return tables | {"controls": controls}
+
+    @property
+    def _states(self) -> dict[str, np.ndarray]:
+        """The first states of the systems whose states differ from image to image."""
+        if len(self.ids) <= _NEIGHBOURS:
+            return {}
+        return {
+            name: found.states
+            for name, found in self.findings.items()
+            if found.states is not None and np.ptp(found.states, axis=0).max() > 1e-5
+        }
 
     def _figures(self) -> dict[str, Figure]:
-        histories = {name: found.histories for name, found in self.findings.items()}
-        drawn = {key: figures.curves(histories, key, label) for key, label in _CURVES.items()}
-        drawn["sentence_scores"] = figures.histogram(self.scores, self.metric)
-        for number, (name, groups) in enumerate(self.neighbours.items(), 1):
-            drawn[f"states_{number}"] = figures.state_map(self.findings[name].states, groups)
+        histories = {name: x.histories for name, x in self.findings.items() if x.histories}
+        drawn = {key: figures.curves(histories, key, label) for key, label in self.curves.items()}
+        drawn["sentence_scores"] = figures.histogram(self.scores, self.metric_title)
+        for number, (name, states) in enumerate(self._states.items(), 1):
+            drawn[f"states_{number}"] = figures.state_map(states, self.neighbours[name])
         return drawn
 
     @property
     def curves(self) -> Mapping[str, str]:
-        return _CURVES
+        return _CURVES if any(found.histories for found in self.findings.values()) else {}
 
     @property
     def signatures(self) -> dict[str, str]:
-        return {name: x.outcomes[0].scores["signature"] for name, x in self.findings.items()}
+        return {name: x.results[0].scores["signature"] for name, x in self.findings.items()}
 
     @property
     def changes(self) -> dict[str, dict[str, list[int]]]:
@@ -127,14 +113,35 @@ class Section:
 
     def sources(self, image: int) -> list[str]:
         """The sentences that the systems read."""
-        languages = dict.fromkeys(found.source for found in self.findings.values())
-        return [self.split.texts[image][lang][0] for lang in languages if lang]
+        return list(dict.fromkeys(x.sources[image] for x in self.findings.values() if x.sources))
+
+    @property
+    def all_images(self) -> dict[str, Any]:
+        """What the page's script needs to search and sort every image."""
+        scores = np.stack(list(self.scores.values()), axis=1)
+        images = [
+            {
+                "id": str(image),
+                "captions": [found.captions[row] for found in self.findings.values()],
+                "scores": scores[row].round(2).tolist(),
+                "references": list(self.references[row]),
+                "sources": self.sources(row),
+            }
+            for row, image in enumerate(self.ids)
+        ]
+        systems = list(self.findings)
+        return {
+            "systems": systems,
+            "metric": self.metric_title,
+            "lang": self.lang,
+            "images": images,
+        }
 
     def captions_table(self, images: Sequence[int]) -> list[dict[str, Any]]:
         """A row for each of these images and each system."""
         return [
             {
-                "image": self.split.ids[image],
+                "image": self.ids[image],
                 "system": name,
                 "caption": found.captions[image],
                 self.metric: round(float(self.scores[name][image]), 1),
