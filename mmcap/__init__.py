@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mmcap.evaluation.evaluate import evaluate
     from mmcap.evaluation.score import score
     from mmcap.experiments.ablate import ablate
+    from mmcap.experiments.compare import compare
     from mmcap.experiments.demo import demo
     from mmcap.experiments.doctor import doctor
     from mmcap.inference.caption import caption
@@ -41,6 +42,7 @@ __all__ = [
     "ablate",
     "average",
     "caption",
+    "compare",
     "configure",
     "data",
     "decoding",
@@ -72,6 +74,7 @@ _HOMES = {
     "ablate": "experiments.ablate",
     "average": "runs.pack",
     "caption": "inference.caption",
+    "compare": "experiments.compare",
     "configure": "base.process",
     "demo": "experiments.demo",
     "doctor": "experiments.doctor",

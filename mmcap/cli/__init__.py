@@ -19,6 +19,7 @@ from mmcap.cli import (
     ablate,
     average,
     caption,
+    compare,
     demo,
     doctor,
     evaluate,
@@ -81,7 +82,7 @@ def _wrapped(command: Callable[..., None], uses_jax: bool) -> Callable[..., None
 
 for module in (
     *(demo, caption, translate, extract, prepare, inspect, train, generate, evaluate),
-    *(score, logprob, ablate, report, average, pack, export, to_tfds, doctor),
+    *(score, logprob, ablate, compare, report, average, pack, export, to_tfds, doctor),
 ):
     name = module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(name)(_wrapped(module.command, module in _USE_JAX))
