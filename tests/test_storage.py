@@ -91,7 +91,9 @@ def test_everything_that_reads_takes_a_url(data, trained):
     assert mmcap.generate([RUN], "test", data=DATA) == captions
     assert mmcap.score(captions, DATA, lang="de") == mmcap.score(captions, data, lang="de")
     assert mmcap.inspect(DATA) == mmcap.inspect(data)
-    assert json.loads(invoke("inspect", RUN, "--json")) == json.loads(invoke("inspect", run, "--json"))
+    assert json.loads(invoke("inspect", RUN, "--json")) == json.loads(
+        invoke("inspect", run, "--json")
+    )
     model = mmcap.load(RUN)
     jax.tree.map(assert_array_equal, model.params, mmcap.load(run).params)
     expected = next(mmcap.data.Dataset(data, lang="de").inputs("val", batch_size=8))["image"]
@@ -144,7 +146,9 @@ def test_a_study_at_a_url_is_not_trained_twice(data, tmp_path):
     assert mmcap.ablate(study, data, OUT, keys, seeds=[0]) == rows
     assert stored(OUT) == files
     scores = mmcap.evaluate(f"{OUT}/runs/all-mlm-seed0", "test", metrics=["cider"])
-    assert scores["cider"] == json.loads(files[Path("scores/all-mlm-seed0.json")])["scores"]["cider"]
+    assert (
+        scores["cider"] == json.loads(files[Path("scores/all-mlm-seed0.json")])["scores"]["cider"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def own_key(key: jax.Array) -> jax.Array:
 
 def map_rows(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """Run `function(variables, batch)` on each host's share of rows, and give every host all."""
-    mapped = jax.pmap(function, AXIS, in_axes=(None, 0))
+    mapped = jax.pmap(function, AXIS, in_axes=(None, 0), devices=jax.local_devices())
 
     def run(variables: Any, batch: Any) -> Any:
         shares = jax.device_get(mapped(variables, _split(batch)))

@@ -6,7 +6,9 @@ Every host must make the same calls to this module, in the same order.
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -19,6 +21,7 @@ from mmcap.base.errors import MmcapError
 _MESSAGE = 4096  # bytes
 _LOOPBACK = ("localhost", "127.0.0.1")
 _VISIBLE_DEVICES = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
+_alone: ContextVar[bool] = ContextVar("alone", default=False)
 
 
 def _initialize(address: str) -> None:
@@ -101,14 +104,26 @@ def connect() -> None:
         _start_watch(address.rpartition(":")[0].strip("[]"))
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within this block, a host keeps whole batches to itself and waits for no other host."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
 def own_share(rows: np.ndarray) -> np.ndarray:
     """This host's part of a batch's rows."""
+    if _alone.get():
+        return rows
     return np.split(rows, jax.process_count())[jax.process_index()]
 
 
 def joined(tree: Any) -> Any:
     """The rows of all hosts, in the order of `own_share`."""
-    if jax.process_count() == 1:
+    if jax.process_count() == 1 or _alone.get():
         return tree
     watch.count_exchange()
     return multihost_utils.process_allgather(tree, tiled=True)

@@ -63,6 +63,7 @@ class DecodeOptions(DecodeConfig):
         seed: The seed of the samples.
         n_best: The number of hypotheses or samples to return for each image.
         attention: Whether to return the attention weights of the first hypothesis.
+        mean_logprob: Whether a command adds each caption's mean log-probability per token.
 
     >>> DecodeOptions(beam=3).samples, DecodeOptions(top_k=5).samples
     (False, True)
@@ -81,6 +82,9 @@ class DecodeOptions(DecodeConfig):
         None, "output", "Also give this many hypotheses or samples, with their scores."
     )
     attention: bool = option(False, "output", "Also give each word's attention weights.")
+    mean_logprob: bool = option(
+        False, "output", "Also give each caption's mean log-probability per token."
+    )
 
     def __post_init__(self) -> None:
         for one in fields(self):

@@ -53,6 +53,7 @@ class Caption:
     ended: bool  # False if the length limit cut it off
     alternatives: list[tuple[str, float]]  # the n best with their scores, if asked for
     attention: Attended | None
+    mean_logprob: float | None  # per token, EOS included, if asked for
 
 
 def _width(options: DecodeOptions) -> int:
@@ -67,8 +68,10 @@ def _compiled(models: tuple[Captioner, ...]) -> Callable[[Any, Any], Any]:
         if devices.on_cpu():
             slots = min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / _width(options)))
         found = decode(models, params, inputs, options, draws=draws, slots=slots)
+        if options.n_best or options.mean_logprob:
+            return found
         # Without its scores, greedy search needs no softmax.
-        return found if options.n_best else found._replace(scores=jnp.zeros_like(found.scores))
+        return found._replace(scores=jnp.zeros_like(found.scores))
 
     return devices.map_rows(run)
 
@@ -105,16 +108,26 @@ def _attended(
     )
 
 
+def _mean_logprob(tokens: list[int], score: float, options: DecodeOptions) -> float:
+    """A search has divided the score by a power of the length, which is undone here."""
+    length = tokens.index(EOS) + 1 if EOS in tokens else len(tokens)
+    penalty = 0.0 if options.samples else options.length_penalty
+    return score * length**penalty / length
+
+
 def _caption(
-    vocabulary: Vocabulary, found: Decoded, n_best: int, items: int, source: list[int]
+    vocabulary: Vocabulary, found: Decoded, options: DecodeOptions, items: int, source: list[int]
 ) -> Caption:
-    tokens, attended = found.tokens.tolist(), None
+    tokens, scores = found.tokens.tolist(), found.scores.tolist()
     texts = list(map(vocabulary.decode, tokens))
+    attended, mean = None, None
     if found.attention is not None:
         attended = _attended(vocabulary, tokens[0], np.asarray(found.attention), items, source)
-    scored = zip(texts, found.scores.tolist()[:n_best], strict=False)
+    if options.mean_logprob:
+        mean = _mean_logprob(tokens[0], scores[0], options)
+    scored = zip(texts, scores[: options.n_best or 0], strict=False)
     others = [(text, score) for text, score in scored if score > -np.inf]
-    return Caption(texts[0], EOS in tokens[0], others, attended)
+    return Caption(texts[0], EOS in tokens[0], others, attended, mean)
 
 
 def _draws(options: DecodeOptions, images: np.ndarray) -> np.ndarray | None:
@@ -162,7 +175,7 @@ def caption_all(members: Sequence[Member], options: DecodeOptions) -> list[Capti
                 own = Decoded._make(x if x is None else x[row] for x in found)
                 source = sources[row].tolist()
                 captions[image] = _caption(
-                    trained.run.vocabulary, own, options.n_best or 0, items[image], source
+                    trained.run.vocabulary, own, options, items[image], source
                 )
             bar.update(task, completed=len(captions))
     return [captions[image] for image in range(len(lengths))]
@@ -171,6 +184,8 @@ def caption_all(members: Sequence[Member], options: DecodeOptions) -> list[Capti
 def described(caption: Caption, inputs: SplitInputs, row: int) -> dict[str, Any]:
     """A caption as plain values, with whatever was asked for beside it."""
     result: dict[str, Any] = {"caption": caption.text}
+    if caption.mean_logprob is not None:
+        result["mean_logprob"] = caption.mean_logprob
     if caption.alternatives:
         result["n_best"] = [{"caption": text, "score": x} for text, x in caption.alternatives]
     if (attended := caption.attention) is not None:

@@ -109,8 +109,7 @@ def _backward(bfloat16: bool, saved: tuple[Array, ...], cotangents: Pair) -> tup
     )
     d_gates = _as_rows(d_gates, x)
     d_input_kernel, d_kernel = (
-        matmul(transposed(_as_rows(read, x)), d_gates, bfloat16)
-        for read in (x, h_before)
+        matmul(transposed(_as_rows(read, x)), d_gates, bfloat16) for read in (x, h_before)
     )
     dx = _by_step(matmul(d_gates, input_kernel.T, bfloat16), x)
     return dx, d_input_kernel, d_gates.sum(axis=0), d_kernel, dh0, dc0

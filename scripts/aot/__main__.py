@@ -63,7 +63,9 @@ def _options() -> argparse.Namespace:
     )
     parser.add_argument("--devices", nargs="+", type=int, choices=[1, 2, 4, 8], default=[1, 8])
     parser.add_argument(
-        "--out", type=Path, help="add each result to this JSON Lines file, and skip what passed there"
+        "--out",
+        type=Path,
+        help="add each result to this JSON Lines file, and skip what passed there",
     )
     return parser.parse_args()
 

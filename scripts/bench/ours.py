@@ -60,7 +60,7 @@ def train_briefly(config: Config, folder: Path) -> None:
     """Leave a run, and its weights in a file that the peer can read."""
     adam = {"optimizer": "adam", "learning_rate": 4e-3, "halve_below": None, "clip_norm": None}
     recipe = replace(config.train, **adam)
-    brief = replace(config, train=recipe, model=replace(config.model, dropout=0))
+    brief = replace(config, train=recipe, model=replace(config.model, dropout=0.0))
     trainer = _trainer(folder / "trained", brief, Dataset(folder / "data"))
     for _ in range(_BRIEF_EPOCHS):
         _epoch([[trainer]])
