@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 
 CASES = Path(__file__).parent / "cases"
 
@@ -20,7 +20,7 @@ CASES = Path(__file__).parent / "cases"
 def prepare(tmp_path):
     def prepare(path, format="table", **options):
         mmcap.prepare(format, CASES / path, tmp_path / "data", overwrite=True, **options)
-        return Dataset(tmp_path / "data")
+        return Store(tmp_path / "data")
 
     return prepare
 

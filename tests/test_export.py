@@ -2,11 +2,13 @@ import json
 import subprocess
 import sys
 
+import jax
 import numpy as np
+import pytest
 from helpers import invoke, own_inputs
 
 import mmcap
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.runs.run import Run
 
 PROGRAM = """
@@ -26,7 +28,7 @@ for folder in map(pathlib.Path, sys.argv[1:]):
 
 
 def test_jax_alone_runs_an_export_to_the_same_captions_at_any_batch_size(trained, data, tmp_path):
-    split, expected = Dataset(data).split("test"), []
+    split, expected = Store(data).split("test"), []
     image = split.arrays["image"][split.rows].astype(np.float32)
     for name, config, beam in (("mat", "mat/mat_adam", 3), ("transfer", "elliott/mlm_to_lm", 1)):
         run = Run(trained(config))
@@ -38,6 +40,7 @@ def test_jax_alone_runs_an_export_to_the_same_captions_at_any_batch_size(trained
             inputs = {"source": np.int32([row + [0] * (12 - len(row)) for row in ids])}
         else:
             inputs = own_inputs(run, split).gather(np.arange(len(split)), 8)
+            del inputs["index"]
             inputs["objects"] *= run.metadata.scale
         np.savez(tmp_path / name / "in.npz", **inputs | {"image": image})
         expected.append([x["caption"] for x in mmcap.generate(run.path, "test", beam=beam)])
@@ -49,3 +52,14 @@ def test_jax_alone_runs_an_export_to_the_same_captions_at_any_batch_size(trained
     assert done.returncode == 0, done.stderr
     assert list(map(json.loads, done.stdout.splitlines())) == expected
     assert all(len(set(captions)) > 1 for captions in expected)
+
+
+def test_an_export_can_return_the_scores_that_generate_gives(trained, data, tmp_path):
+    run, split = trained("elliott/mlm"), Store(data).split("test")
+    invoke("export", run, "--out", tmp_path, "--beam", 2, "--no-repeat", 2, "--scores")
+    search = jax.export.deserialize(bytearray((tmp_path / "search.jax").read_bytes()))
+    found = search.call({"image": split.arrays["image"][split.rows].astype(np.float32)})
+    expected = [x["n_best"][0] for x in mmcap.generate(run, "test", beam=2, no_repeat=2, n_best=1)]
+    captions = list(map(Run(run).vocabulary.decode, found["tokens"].tolist()))
+    assert captions == [x["caption"] for x in expected]
+    assert found["scores"].tolist() == pytest.approx([x["score"] for x in expected], abs=1e-5)

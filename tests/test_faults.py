@@ -20,7 +20,7 @@ from numpy.testing import assert_array_equal
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.runs.run import Run
 from mmcap.training import epoch, loop
 
@@ -256,16 +256,16 @@ class Trap:
 
 def test_a_data_set_runs_no_pickle_and_names_no_file(data, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data")
-    arrays = Dataset(copy).manifest["arrays"]
+    arrays = Store(copy).manifest["arrays"]
     edit_json(copy / "manifest.json", arrays=arrays | {"../outside": arrays["image"]})
-    assert Dataset(copy).arrays.keys() == arrays.keys()
+    assert Store(copy).arrays.keys() == arrays.keys()
     np.save(copy / "image.npy", np.array([Trap(tmp_path / "sprung")]))
     with pytest.raises(MmcapError, match=r"image\.npy is damaged"):
-        Dataset(copy)
+        Store(copy)
     (copy / "image.npy").unlink()
     (copy / "image.npy").symlink_to(data / "image.npy")
     with pytest.raises(MmcapError, match="is a link"):
-        Dataset(copy)
+        Store(copy)
     assert not (tmp_path / "sprung").exists()
 
 

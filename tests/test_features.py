@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 
 RANDOM = np.random.default_rng(1)
 MAPS = RANDOM.normal(size=(len(NAMES), 2, 2, 5)).astype(np.float16)
@@ -25,7 +25,7 @@ def prepare(tmp_path):
 
     def prepare(format="karpathy", path=source, **options):
         mmcap.prepare(format, path, tmp_path / "data", overwrite=True, **options)
-        return Dataset(tmp_path / "data")
+        return Store(tmp_path / "data")
 
     return prepare
 

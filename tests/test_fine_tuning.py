@@ -14,7 +14,7 @@ from pycocoevalcap.cider.cider import Cider as ReferenceCider
 import mmcap
 from mmcap import MmcapError
 from mmcap.config.keys import TrainConfig
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.metrics.references import ptb
 from mmcap.runs.run import Run
 from mmcap.text.vocabulary import EOS, PAD
@@ -69,9 +69,9 @@ def test_any_metric_can_pick_the_best_epoch(data, tmp_path, monkeypatch):
     assert not metrics_of(tmp_path / "other")
 
 
-def test_a_run_starts_from_another_on_data_with_new_words(trained, data, scenes, tmp_path):
+def test_a_run_starts_from_another_on_data_with_new_words(trained, data, scenes, tmp_path, capsys):
     parent, rows = Run(trained("elliott/mlm")), ["image,split,caption"]
-    for split in Dataset(data).all_splits():
+    for split in Store(data).all_splits():
         for image, (text,) in zip(split.ids, split.captions("de"), strict=True):
             rows.append(f"{image},{split.name},{text.replace('Hund', 'Dackel')}")
     table, new = write(tmp_path / "new.csv", "\n".join(rows)), tmp_path / "new"
@@ -88,6 +88,8 @@ def test_a_run_starts_from_another_on_data_with_new_words(trained, data, scenes,
     jax.tree.map(lambda ours, theirs: assert_array_equal(ours[: len(theirs)], theirs), start, old)
     assert any("dackel" in result["caption"] for result in mmcap.generate(run.path, "test"))
     mmcap.train("elliott/mlm", new, run.path, GERMAN | {"train.max_epochs": 2}, init="gone")
+    assert "--init gone is ignored" in capsys.readouterr().err
+    assert [line["epoch"] for line in metrics_of(run.path)] == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +130,7 @@ def test_self_critical_training_raises_the_reward_and_cider(weak, critical):
 
 def test_the_reward_is_cider_d_with_eos_as_a_word(critical, data):
     run = Run(critical)
-    (part,) = training_data(run.config, [Dataset(data)])
+    (part,) = training_data(run.config, [Store(data)])
     rows = [run.vocabulary.encode(own[0]) for own in part.captions]
     rows = [
         row if n % 3 == 0 else [*row[:-2], EOS] if n % 3 == 1 else row[:-1]
@@ -143,7 +145,7 @@ def test_the_reward_is_cider_d_with_eos_as_a_word(critical, data):
 
 def test_the_reward_can_count_the_full_stop(data):
     run = Run(ROOT / "checkpoints/translator-en-de")
-    (part,) = training_data(run.config, [Dataset(data)])
+    (part,) = training_data(run.config, [Store(data)])
     (text,) = part.captions[0]
     whole, bare = (run.vocabulary.encode(x) for x in (text, text.removesuffix(".")))
     job = np.array([[whole, [*bare, PAD]]]), 0, np.zeros(1, int)
@@ -156,7 +158,7 @@ def test_the_reward_can_count_the_full_stop(data):
 
 def test_a_samples_weight_is_its_advantage_over_the_others_of_its_image(critical, data):
     run = Run(critical)
-    parts = training_data(run.config, [Dataset(data)])
+    parts = training_data(run.config, [Store(data)])
     sampler, given = ScstSampler(run, parts), next(feed_for(run, parts).epoch(1))
     batch, tallies = sampler(run.best(), given, 0, (1, 0))
     images, samples = given["index"], batch["targets"].reshape(26, 4, -1)
@@ -173,7 +175,7 @@ def test_the_candidates_can_be_the_hypotheses_of_a_beam(weak, data, tmp_path):
     overrides = CRITICAL | {"train.candidates": "beam", "train.max_epochs": 1}
     mmcap.train("elliott/mlm", data, tmp_path, overrides, init=weak)
     run = Run(tmp_path)
-    parts = training_data(run.config, [Dataset(data)])
+    parts = training_data(run.config, [Store(data)])
     given = next(feed_for(run, parts).epoch(1))
     targets = ScstSampler(run, parts)(run.best(), given, 0, (1, 0))[0]["targets"].reshape(26, 4, -1)
     searched = mmcap.generate(tmp_path, "train", beam=4, n_best=4)

@@ -8,14 +8,14 @@ import pytest
 from helpers import ROOT, metrics_of
 
 import mmcap
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 
 FROZEN = ROOT / "tests/frozen/v1"
 EXPECTED = json.loads((FROZEN / "expected.json").read_text())
 
 
 def test_a_version_1_data_set_opens_whole():
-    data = Dataset(FROZEN / "data")
+    data = Store(FROZEN / "data")
     assert [len(data.split(name).captions("de")) for name in ("train", "val", "test")] == [24, 4, 4]
     assert data.split("test").ids[0] == "scene00028.jpg"
     assert data.arrays["image"].shape == (32, 4)
@@ -89,7 +89,7 @@ def test_a_version_1_feature_folder_is_prepared_with_its_recipe(tmp_path):
         features=FROZEN / "features",
         split="test",
     )
-    data = Dataset(tmp_path / "data")
+    data = Store(tmp_path / "data")
     assert (data.origin.extractor, data.origin.recipe.size) == ("facebook/dinov2-small+boxes", 224)
     assert data.origin.ground_truth_boxes
     assert data.arrays["object_features"].shape == (1, 384)

@@ -12,7 +12,7 @@ from helpers import TINY, invoke
 import mmcap
 from mmcap import MmcapError
 from mmcap.data.profile import look_unrelated, profile
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 
 GERMAN = TINY | {"data.target": "de"}
 MODELS = ("elliott/mlm", "mat/mat_adam")
@@ -60,7 +60,7 @@ def test_an_unnamed_extractor_is_told_from_other_pictures(real, tmp_path):
         np.save(tmp_path / "f.npy", vectors)
         images = write(tmp_path / "list.txt", names[: len(vectors)])
         mmcap.prepare("table", images, tmp_path / "d", features=tmp_path / "f.npy", overwrite=True)
-        return profile(Dataset(tmp_path / "d").split("test"), "image")
+        return profile(Store(tmp_path / "d").split("test"), "image")
 
     known = profile_of(dino[:2000])
     assert not look_unrelated(known, profile_of(dino[dogs]))
@@ -94,7 +94,7 @@ def test_a_run_keeps_its_own_words_and_needs_no_newer_key(trained, scenes, tmp_p
 
 def test_scores_that_use_ground_truth_boxes_say_so(trained, data, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data")
-    manifest = Dataset(copy).manifest
+    manifest = Store(copy).manifest
     write(copy / "manifest.json", manifest | {"origin": {"ground_truth_boxes": True}})
     signatures = [mmcap.evaluate(trained(c), "test", data=copy)["signature"] for c in MODELS]
     assert ["boxes:ground-truth" in signature for signature in signatures] == [False, True]

@@ -68,7 +68,7 @@ def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, data, tmp_p
         ]
     assert first["scores"] == second["scores"] == mmcap.evaluate(alone, "test", metrics=["cider"])
     assert json.loads((tmp_path / "run.json").read_text()) == mmcap.generate(alone, "test")
-    assert first["read"] + second["read"] == [*range(SIZES["test"]), *[0] * 11]  # padded to 32
+    assert first["read"] + second["read"] == [*range(SIZES["test"]), *[-1] * 11]  # padded to 32
     assert "run.json" in first["error"] == second["error"]
 
 

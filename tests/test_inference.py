@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.evaluation.controls import Controls, derangement
 from mmcap.runs.run import Run
 from mmcap.runs.tasks import resolve_task
@@ -40,7 +40,7 @@ def translating(data, tmp_path_factory):
     sentences are said twice, and after any last word the whole sentence may be needed again.
     """
     folder, rows = tmp_path_factory.mktemp("translating"), [("image", "split", "lang", "caption")]
-    for split in Dataset(data).all_splits():
+    for split in Store(data).all_splits():
         for number, (image, texts) in enumerate(zip(split.ids, split.texts, strict=True)):
             times = 2 if split.name == "train" and number % 3 == 0 else 1
             rows.append((image, split.name, "en", " ".join(texts["en"] * times)))
@@ -80,7 +80,7 @@ def shuffled(run, split, control, seed):
 
 
 def test_the_image_and_its_objects_move_together(trained, data):
-    run, split, images = Run(trained(MAT)), Dataset(data).split("test"), np.arange(SIZES["test"])
+    run, split, images = Run(trained(MAT)), Store(data).split("test"), np.arange(SIZES["test"])
     moved = own_inputs(run, shuffled(run, split, "image", 0)).gather(images, 3)
     expected = own_inputs(run, split).gather(derangement(len(split), 0), 3)
     tree.map(assert_allclose, moved, expected | {"index": images})
@@ -88,7 +88,7 @@ def test_the_image_and_its_objects_move_together(trained, data):
 
 @pytest.mark.parametrize("control", [None, "image", "source"])
 def test_the_source_vector_is_the_state_after_the_last_word(trained, data, control):
-    run, split = Run(trained(TRANSFER)), Dataset(data).split("test")
+    run, split = Run(trained(TRANSFER)), Store(data).split("test")
     split = shuffled(run, split, control, 0) if control else split
     vectors = own_inputs(run, split).sources.sentences
     params = tree.map(lambda x: torch.tensor(np.array(x)), run.source.best().params)
@@ -109,7 +109,7 @@ def test_the_source_vector_is_the_state_after_the_last_word(trained, data, contr
 
 def test_new_source_sentences_are_read_on_the_fly(translating, data, tmp_path):
     run, path = translating, tmp_path / "sources.txt"
-    sentences = [texts[0] for texts in Dataset(data).split("test").captions("en")]
+    sentences = [texts[0] for texts in Store(data).split("test").captions("en")]
     path.write_text("\n".join(reversed(sentences)))
     own, given = (
         [r["caption"] for r in mmcap.generate(run, "test", sources=s)] for s in (None, path)
@@ -130,7 +130,7 @@ def test_generate_writes_results_that_score_as_evaluate_does(trained, data, tmp_
     for out in (as_json, as_text):
         invoke("generate", run, "--split", "test", "--out", out)
     results = json.loads(as_json.read_text())
-    assert [result["image_id"] for result in results] == Dataset(data).split("test").ids
+    assert [result["image_id"] for result in results] == Store(data).split("test").ids
     assert as_text.read_text().splitlines() == [result["caption"] for result in results]
     expected = mmcap.evaluate(run, "test")
     for out in (as_json, as_text):
@@ -164,7 +164,7 @@ def test_log_probabilities_add_up_to_the_perplexity(trained, scenes, tmp_path):
     ("config", "tokens"), [(MLM, ["ein", "<eos>"]), (MAT, ["ein", "<unk>", "<eos>"])]
 )
 def test_unknown_words_are_reported_and_no_caption_is_cut(trained, data, config, tokens):
-    image = Dataset(data).split("test").ids[4]
+    image = Store(data).split("test").ids[4]
     short, long = mmcap.logprob(
         trained(config), [(image, "Ein Zebra."), (image, "ein " * 40)], "test"
     )

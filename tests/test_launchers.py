@@ -7,26 +7,37 @@ import pytest
 from formats import write
 from helpers import ROOT
 
-ARGUMENTS = ["train", "my config's $HOME; x", "train.buckets=[[1, 2]]"]
+ARGUMENTS = ["my config's $HOME; x", "train.buckets=[[1, 2]]"]
+SETTINGS = "$JAX_PLATFORMS $MMCAP_COORDINATOR $MMCAP_HOSTS $MMCAP_HOST_ID"
 PROGRAMS = {
-    ".venv/bin/mmcap": 'printf "%s\\n" "$MMCAP_COORDINATOR $MMCAP_HOSTS $MMCAP_HOST_ID" "$@"',
-    "scripts/setup": "true",
+    ".venv/bin/mmcap": f'echo {SETTINGS}; printf "%s\\n" "$@"',
+    "scripts/setup": 'echo "$PYTHON"',
     "bin/scontrol": "echo node1; echo node2",
-    "bin/srun": 'SLURM_PROCID=1 "$@"',
-    "bin/gcloud": 'for last; do :; done; bash -c "$last"',
+    "bin/srun": 'echo "$SRUN_CPUS_PER_TASK CPUs"; SLURM_PROCID=1 "$@"',
+    "bin/gcloud": 'echo "$8 $9"; for last; do :; done; env -u PYTHON bash -c "$last"',
 }
 
 
-@pytest.mark.parametrize(("name", "hosts"), [("slurm", "node1:20007 2 1"), ("tpu", "auto  ")])
-def test_a_launcher_names_the_hosts_and_passes_arguments_as_they_are(name, hosts, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "command", "expected"),
+    [
+        ("slurm", "train", ["8 CPUs", "cuda node1:20007 2 1"]),
+        ("tpu", "train", ["--worker all", "python3.12", "tpu auto"]),
+        ("tpu", "prepare", ["--worker 0", "python3.12", "cpu"]),
+    ],
+)
+def test_a_launcher_names_the_hosts_and_passes_arguments_as_they_are(
+    name, command, expected, tmp_path
+):
     for path, body in PROGRAMS.items():
         write(tmp_path / path, ["#!/bin/sh", body]).chmod(0o755)
     job = {"JOB_NODELIST": "node[1-2]", "JOB_ID": 7, "JOB_NUM_NODES": 2, "SUBMIT_DIR": tmp_path}
     environment = {f"SLURM_{key}": str(value) for key, value in job.items()}
     place = ["name", "zone", tmp_path] if name == "tpu" else []
     printed = subprocess.check_output(
-        [ROOT / "scripts/launch" / name, *place, *ARGUMENTS],
-        env=environment | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"},
+        [ROOT / "scripts/launch" / name, *place, command, *ARGUMENTS],
+        env=environment
+        | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "PYTHON": "python3.12"},
         text=True,
     )
-    assert printed.splitlines() == [hosts, *ARGUMENTS]
+    assert printed.splitlines() == [*expected, command, *ARGUMENTS]

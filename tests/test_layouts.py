@@ -16,7 +16,7 @@ from PIL import ExifTags, Image
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.ingest.corpus import read_corpus
 from mmcap.ingest.features.names import rows_by_image
 from mmcap.ingest.records import ReadOptions, Record
@@ -39,7 +39,7 @@ def backbone(tmp_path_factory):
 def features_of(source, backbone, folder):
     mmcap.extract(source, folder / "features", backbone=backbone)
     mmcap.prepare("table", source, folder / "data", features=folder / "features")
-    return Dataset(folder / "data").arrays["image"]
+    return Store(folder / "data").arrays["image"]
 
 
 @pytest.mark.parametrize("layout", [formats.webdataset, formats.parquet])

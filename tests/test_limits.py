@@ -20,7 +20,7 @@ import mmcap
 from mmcap import MmcapError
 from mmcap.base import limits
 from mmcap.config.loading import load_config
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.text.ptb import tokenize
 
 
@@ -106,7 +106,7 @@ def test_input_past_a_limit_is_refused_in_little_memory(case, tmp_path):
 def test_input_at_the_limits_is_read(tmp_path):
     caption = "x," * (limits.CAPTION // 2)
     table(write(tmp_path / "t.tsv", f"a.jpg\t{caption}"))
-    assert Dataset(tmp_path / "data").split("train").captions("en") == [[caption]]
+    assert Store(tmp_path / "data").split("train").captions("en") == [[caption]]
     assert tokenize(caption) == ["x"] * (limits.CAPTION // 2)
     shared = write(tmp_path / "c.yaml", "train: {batch_size: &n 7, patience: *n}")
     assert load_config(shared).train.patience == 7
@@ -187,7 +187,7 @@ def test_no_damage_to_a_source_ends_in_a_traceback(kind, tmp_path):
 
     def read():
         mmcap.prepare(format, path, tmp_path / "data", overwrite=True, **options)
-        assert Dataset(tmp_path / "data").all_splits()
+        assert Store(tmp_path / "data").all_splits()
 
     read()
     given(EDITS)(lambda edits: read_damaged(folder, edits, read))()

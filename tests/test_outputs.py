@@ -10,7 +10,7 @@ from helpers import contents
 import mmcap
 from mmcap import MmcapError
 from mmcap.base import files
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.evaluation import score as scoring
 from mmcap.ingest import store_writer
 
@@ -33,7 +33,7 @@ def prepare(folder, caption, **options):
 
 
 def caption_in(folder):
-    return Dataset(folder).split("train").captions("en")[0][0]
+    return Store(folder).split("train").captions("en")[0][0]
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -112,4 +112,4 @@ def test_mmcaps_own_files_must_be_utf8(tmp_path):
     manifest = tmp_path / "out/manifest.json"
     manifest.write_bytes(manifest.read_text(encoding="utf-8").encode("cp1252"))
     with pytest.raises(MmcapError, match=r"manifest\.json is damaged.*UTF-8"):
-        Dataset(tmp_path / "out")
+        Store(tmp_path / "out")

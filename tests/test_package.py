@@ -69,19 +69,16 @@ def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(site, tmp_p
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_where_tensorflow_is_absent(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tensorflow'] = None")
-    python = tmp_path / "python"
-    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{tmp_path}" exec {sys.executable} "$@"')
-    python.chmod(0o755)
-    small = ["--works", "mlm", "--rounds", "1", "--captions", "30", "--images", "1"]
+def test_the_benchmark_times_the_host_in_each_way_of_feeding(tmp_path):
+    small = "--works host --rounds 1 --host-images 900 model.hidden=8"
     done = subprocess.run(
-        [ROOT / "scripts/benchmark", *small, "model.hidden=8", "--out", tmp_path / "out.json"],
-        env=os.environ | {"PYTHON": str(python)},
+        [ROOT / "scripts/benchmark", *small.split(), "--out", tmp_path / "out.json"],
+        env=os.environ | {"PYTHON": sys.executable},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    sides = json.loads((tmp_path / "out.json").read_text())["works"]["mlm"]["sides"]
-    assert all(f"| {side} " in done.stdout for side in sides)
-    assert sides["mmcap"]["last_loss"] == pytest.approx(sides["pytorch"]["last_loss"], rel=0.02)
+    work = json.loads((tmp_path / "out.json").read_text())["works"]["host"]
+    assert list(work["sides"]) == ["mmcap", "streamed", "step-by-step"]
+    assert work["per_round"] >= 900 * 5 / 64
+    assert done.stdout.count("ms a step") == 3

@@ -55,7 +55,7 @@ def as_torch(params):
     return named
 
 
-@pytest.mark.parametrize("side", ["pytorch", "pytorch-onednn"])
+@pytest.mark.parametrize("side", ["pytorch", "pytorch-onednn", "pytorch-graphs"])
 def test_one_update_from_the_same_weights_is_the_same(side, workload, tmp_path, monkeypatch):
     from bench import ours, peer
 
@@ -93,4 +93,7 @@ def test_the_peer_decodes_to_the_same_captions(workload, tmp_path):
     work, config = workload(400)
     ours.train_briefly(config, tmp_path)
     job = (works.WORKS["beam" if work.model == "mat" else "greedy"], config, tmp_path)
-    assert ours.decoding("mmcap", *job)() == peer.decoding("pytorch-onednn", *job)()
+    expected = ours.decoding("mmcap", *job)()
+    for side in ("pytorch-onednn", "pytorch-graphs"):
+        decode = peer.decoding(side, *job)
+        assert decode() == decode() == expected, side

@@ -21,7 +21,7 @@ from PIL import Image
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.vision import extract as extracting
 from mmcap.vision.extractor import Extractor
 
@@ -205,7 +205,7 @@ def test_boxes_from_a_file_are_pooled_from_the_backbones_map(root, tmp_path, sco
     assert_allclose(objects["features"], expected, atol=5e-3)
     table = write(tmp_path / "t.csv", "image,caption\nCOCO_val2014_000000000042.png,a wall")
     mmcap.prepare("table", table, tmp_path / "data", features=out, split="test")
-    assert Dataset(tmp_path / "data").origin.ground_truth_boxes != scored
+    assert Store(tmp_path / "data").origin.ground_truth_boxes != scored
 
 
 @pytest.mark.parametrize(

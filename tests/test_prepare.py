@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import mmcap
 from mmcap import MmcapError
 from mmcap.base.files import read_text
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.ingest import store_writer
 
 CAPTIONS = (
@@ -37,7 +37,7 @@ def flickr(tmp_path):
 def prepare(folder, name="data", **options):
     out = folder.parent / name
     mmcap.prepare("flickr", folder, out, features=folder, objects=folder / "objects.npz", **options)
-    return Dataset(out)
+    return Store(out)
 
 
 def test_captions_meet_features_by_id(flickr):
@@ -165,7 +165,7 @@ def test_a_newer_format_is_refused_by_version(flickr):
     manifest = prepare(flickr).path / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(MmcapError, match=r"version 99.*Upgrade"):
-        Dataset(manifest.parent)
+        Store(manifest.parent)
 
 
 @pytest.fixture
@@ -191,7 +191,7 @@ def repository(tmp_path):
 def test_multi30k_splits_and_languages_are_discovered(repository, tmp_path):
     for task in (1, 2):
         mmcap.prepare("multi30k", repository, tmp_path / str(task), task=task)
-    first, second = Dataset(tmp_path / "1"), Dataset(tmp_path / "2")
+    first, second = Store(tmp_path / "1"), Store(tmp_path / "2")
     assert first.languages == ["cs", "fr"]
     assert first.split("test").captions("cs") == [["pes"], ["kočka\u2028spí"]]
     assert first.split("test_2017_mscoco").ids == ["3.jpg"]

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.ingest.tfds import library
 
 NAMED = {
@@ -54,7 +54,7 @@ def coco_captions(tmp_path_factory):
 
 def prepared(format, path, out, **options):
     mmcap.prepare(format, path, out, **options)
-    return Dataset(out)
+    return Store(out)
 
 
 def sizes(data):
@@ -258,7 +258,7 @@ def test_coco_and_tfds_boxes_are_stored_alike(coco_captions, tmp_path):
 def test_a_data_set_written_for_tfds_loads_there_and_comes_back(data, tmp_path):
     pytest.importorskip("tensorflow_datasets")
     assert "val: 20 examples" in invoke("to-tfds", data, "--out", tmp_path / "tfds")
-    ours = Dataset(data)
+    ours = Store(data)
     with library() as tfds:
         builder = tfds.builder_from_directory(tmp_path / "tfds")
         examples = list(builder.as_dataset(split="val").as_numpy_iterator())

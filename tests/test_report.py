@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 import mmcap
 from mmcap import MmcapError
 from mmcap.base.tables import as_csv, as_latex
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.reports import figures
 from mmcap.reports.figures import change_by_bin, curves
 from mmcap.runs.checkpoints import Checkpoints
@@ -28,7 +28,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 @pytest.fixture(scope="module")
 def root(trained, data, scenes, tmp_path_factory):
     """A report on two runs and a file, with markup in every kind of name and text."""
-    root, split = tmp_path_factory.mktemp("report"), Dataset(data).split("val")
+    root, split = tmp_path_factory.mktemp("report"), Store(data).split("val")
     (root / "photos").mkdir()
     names = {image: f'@"><i>{image}' for image in split.ids}
     rows = [["image", "caption"]]
@@ -252,7 +252,7 @@ def test_a_study_is_reported_with_its_seeds_and_its_baseline_first(study, data, 
     assert tables["scores"][1]["cider"] == f"{blind['mean']:.1f} ± {blind['sd']:.1f}"
     assert tables["significance"][0]["cider"] == f"{blind['p_seeing']:.4f}"
     assert float(tables["corrected"][0]["cider"]) >= round(blind["seed_p_seeing"], 4)
-    training = {own[0][:-1].lower() for own in Dataset(data).split("train").captions("de")}
+    training = {own[0][:-1].lower() for own in Store(data).split("train").captions("de")}
     captions = [mmcap.generate(out / f"runs/all-seeing-seed{n}", "test") for n in (0, 1)]
     copied = 100 * np.mean([x["caption"] in training for own in captions for x in own])
     assert tables["controls"][0]["copied"].startswith(f"{copied:.1f} ±")

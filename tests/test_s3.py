@@ -82,7 +82,8 @@ def test_hosts_killed_in_an_upload_resume_on_empty_disks_as_if_unbroken(store, d
         assert lead.wait(300) == -signal.SIGKILL, logs[0].read_text()
         assert other.wait(30) == 1
     assert logs[1].read_text().startswith("error: host 0")
-    assert len(partial := store.find("bucket/run/checkpoints/48")) > 10
+    partial = store.find("bucket/run/checkpoints/48")
+    assert len(partial) > 10
     shutil.rmtree(tmp_path / "disks")
 
     runs = ["s3://bucket/run", "s3://bucket/unbroken"]

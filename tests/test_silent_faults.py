@@ -11,7 +11,7 @@ from helpers import ROOT, TINY, invoke, metrics_of
 import mmcap
 from mmcap import MmcapError
 from mmcap.data.batches import by_length
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.runs.run import Run
 from mmcap.runs.training_images import hashes_of
 
@@ -23,7 +23,7 @@ CASES = ROOT / "tests/languages"
 def table_of(data, path, change=lambda split, number, texts: texts):
     """The data set's captions as a table, with each image's changed by a function."""
     rows = [("image", "split", "lang", "caption")]
-    for split in Dataset(data).all_splits():
+    for split in Store(data).all_splits():
         for number, (image, texts) in enumerate(zip(split.ids, split.texts, strict=True)):
             for lang, own in change(split.name, number, texts).items():
                 rows += [(image, split.name, lang, text) for text in own]
@@ -193,7 +193,7 @@ def test_chinese_is_trained_validated_and_scored_on_characters(tmp_path):
         run,
         TINY | {"decode.max_length": 30, "train.max_epochs": 12, "train.batch_size": 4},
     )
-    scores, split = mmcap.evaluate(run, "val"), Dataset(tmp_path / "data").split("val")
+    scores, split = mmcap.evaluate(run, "val"), Store(tmp_path / "data").split("val")
     assert "|tok:char|" in scores["signature"]
     assert scores["bleu4"] == best["val_bleu4"] > 90
     pairs = zip(mmcap.generate(run, "val"), split.captions("zh"), strict=True)

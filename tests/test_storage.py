@@ -186,7 +186,7 @@ def test_a_missing_driver_names_its_extra(monkeypatch):
         raise ImportError("Install s3fs to access S3")
 
     monkeypatch.setitem(sys.modules, "fsspec", SimpleNamespace(url_to_fs=missing))
-    with pytest.raises(MmcapError, match=r"mmcap\[s3\]"):
+    with pytest.raises(MmcapError, match=r"install .\.\[s3\]"):
         mmcap.load("s3://bucket/run")
 
 

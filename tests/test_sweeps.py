@@ -10,7 +10,7 @@ from helpers import TINY
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.experiments import measure
 from mmcap.experiments.study import grid, load_study
 
@@ -108,7 +108,7 @@ def test_a_lower_perplexity_wins_and_a_candidate_that_diverges_loses(swept, data
 
 def cells_of(text, data, tmp_path, overrides=None):
     study = load_study(write(tmp_path / "study.yaml", text), {"seeds": [0]})
-    return grid(study, tmp_path, overrides or {}, Dataset(data))
+    return grid(study, tmp_path, overrides or {}, Store(data))
 
 
 def test_a_list_is_one_value_unless_it_is_under_sweep(data, tmp_path):

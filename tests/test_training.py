@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import mmcap
 from mmcap import MmcapError
 from mmcap.config.keys import TrainConfig
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.runs.checkpoints import Checkpoints
 from mmcap.runs.history import Progress
 from mmcap.runs.run import Run
@@ -69,7 +69,7 @@ def test_two_devices_make_the_update_that_one_would(name):
 def test_metrics_count_the_real_tokens_and_the_loss_falls(trained, data):
     run = trained("elliott/mlm")
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    words = sum(len(texts[0].split()) for texts in Dataset(data).split("train").captions("de"))
+    words = sum(len(texts[0].split()) for texts in Store(data).split("train").captions("de"))
     assert [line["epoch"] for line in lines] == [1, 2, 3, 4, 5]
     assert {line["train_tokens"] for line in lines} == {words + SIZES["train"]}
     assert all(line["train_seconds"] > 0 for line in lines)

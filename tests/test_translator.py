@@ -13,7 +13,7 @@ from helpers import SIZES, TINY, as_arguments, command, contents, invoke
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.runs.run import Run
 
 SMALL = TINY | {
@@ -32,7 +32,7 @@ SMALL = TINY | {
 def english(scenes, data, tmp_path_factory):
     """A second data set: the same images, with only the English captions, each twice."""
     folder, rows = tmp_path_factory.mktemp("english"), ["image,split,caption"]
-    for split in Dataset(data).all_splits():
+    for split in Store(data).all_splits():
         for image, (text,) in zip(split.ids, split.captions("en"), strict=True):
             rows += [f"{image},{split.name},{text}", f"{image},{split.name},{text[:-1]} ."]
     table = write(folder / "captions.csv", "\n".join(rows))
@@ -49,7 +49,7 @@ def run(english, data, tmp_path_factory):
 
 
 def truth(data, lang):
-    return [texts[0] for texts in Dataset(data).split("test").captions(lang)]
+    return [texts[0] for texts in Store(data).split("test").captions(lang)]
 
 
 def share_right(found, data, lang):
@@ -180,7 +180,7 @@ def test_an_export_translates_with_sentencepiece_and_jax_alone(run, data, tmp_pa
 
 
 def test_a_caption_that_an_earlier_data_set_has_is_not_trained_twice(run, data):
-    vocabulary, split = Run(run).vocabulary, Dataset(data).split("train")
+    vocabulary, split = Run(run).vocabulary, Store(data).split("train")
     tokens = {
         lang: sum(min(16, len(vocabulary.encode(own[0]))) for own in split.captions(lang))
         for lang in ("en", "de")

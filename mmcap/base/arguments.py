@@ -100,7 +100,8 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
     its errors name the URL again. A URL in place of any other path is refused.
     """
     signature = inspect.signature(function)
-    uses = dict.fromkeys(_READ, "read") | getattr(function, "url_arguments", {})
+    uses: dict[str, Use] = dict.fromkeys(_READ, "read")
+    uses |= getattr(function, "url_arguments", {})
     paths = {k: x.annotation for k, x in signature.parameters.items() if _takes_path(x.annotation)}
     order = sorted(paths, key=lambda name: name in uses)  # refusals come before downloads
 

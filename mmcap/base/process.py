@@ -56,18 +56,9 @@ def starting_devices() -> Iterator[None]:
         ) from error
 
 
-def _claim_the_nodes_gpus() -> None:
-    """Under Slurm JAX gives each task one GPU, even if the task has its node to itself."""
-    tasks, gpus = os.environ.get("SLURM_NTASKS"), os.environ.get("SLURM_GPUS_ON_NODE", "")
-    if tasks and tasks == os.environ.get("SLURM_STEP_NUM_NODES") and gpus.isdecimal():
-        os.environ.setdefault("JAX_LOCAL_DEVICE_IDS", ",".join(map(str, range(int(gpus)))))
-
-
 @cache
 def _set_up(several_hosts: bool) -> None:
     compile_cache.turn_on()
-    if os.environ.get("MMCAP_COORDINATOR") == "auto":
-        _claim_the_nodes_gpus()
     if several_hosts:
         compile_cache.connect_hosts()
 

@@ -54,7 +54,7 @@ class Remote:
                 self._store, self._root = fsspec.url_to_fs(url)
             except ImportError as error:
                 raise MmcapError(
-                    f'{url} needs a driver. Install it with: pip install "mmcap[{scheme}]"'
+                    f'{url} needs a driver. In mmcap\'s folder, run: pip install ".[{scheme}]"'
                 ) from error
 
     @contextmanager

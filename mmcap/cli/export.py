@@ -14,6 +14,7 @@ def command(
     lang: options.Lang = None,
     without: options.Without = None,
     checkpoint: options.Checkpoint = "best",
+    scores: Annotated[bool, Option("--scores", help="Return each caption's score too.")] = False,
     **decoding: Any,
 ) -> None:
     """Write a run's whole search as an artifact that JAX alone can run."""
@@ -23,6 +24,7 @@ def command(
         lang=lang,
         without=without,
         checkpoint=checkpoint,
+        scores=scores,
         **decoding,
     )
     print(f"wrote {out / 'search.jax'}, which takes")

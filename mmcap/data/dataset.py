@@ -27,8 +27,7 @@ from mmcap.data.languages import choose_language
 from mmcap.data.names import language_code, split_name
 from mmcap.data.profile import feature_scale
 from mmcap.data.references import References
-from mmcap.data.store import Dataset as Store
-from mmcap.data.store import Split
+from mmcap.data.store import Split, Store
 from mmcap.data.task import Task
 from mmcap.data.vocabularies import learn_vocabulary, tokenizer_of
 from mmcap.text.vocabulary import Vocabulary

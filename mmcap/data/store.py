@@ -135,7 +135,7 @@ class Split:
         return replace(self, ids=ids, rows=self.rows[kept], texts=texts)
 
 
-class Dataset:
+class Store:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).resolve()
         self.manifest = open_folder(Path(path) / MANIFEST, KIND, VERSION)

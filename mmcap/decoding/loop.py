@@ -42,9 +42,8 @@ def run_until_done(
         return _Turn(state, rows, jax.tree.map(lambda x: x[rows], state))
 
     def take(turn: _Turn) -> _Turn:
-        places = jnp.where(
-            running(turn.chosen), turn.rows, batch
-        )  # a place past the end is dropped
+        # A place past the end is dropped.
+        places = jnp.where(running(turn.chosen), turn.rows, batch)
         advanced = advance(turn.chosen, turn.rows)
         return choose(
             jax.tree.map(

@@ -11,7 +11,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, as_paths, check_aligned, check_output, write_json
 from mmcap.data.given import parse_captions, parse_references
 from mmcap.data.names import ImageId, language_code
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.ingest.records import ReadOptions
 from mmcap.ingest.references import read_references
 from mmcap.ingest.results import Results, read_results
@@ -26,7 +26,7 @@ def scoring_options(
     paraphrases: PathLike | None,
     tokenizer: str | None = None,
 ) -> ScoringOptions:
-    documents = Dataset(idf).split("train").having(lang).captions(lang) if idf else None
+    documents = Store(idf).split("train").having(lang).captions(lang) if idf else None
     return ScoringOptions(
         lowercase, documents, Path(paraphrases) if paraphrases else None, tokenizer
     )

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mmcap.base import devices, hosts
-from mmcap.base.arguments import checked
+from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, is_vacant
 from mmcap.base.process import configure
 from mmcap.config.loading import Overrides, locate, parse_overrides
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.experiments.outputs import OutputFolder
 from mmcap.experiments.runner import Runner
 from mmcap.experiments.study import Cell, Study, describe, grid, load_study
@@ -20,7 +20,7 @@ from mmcap.experiments.tables import Table, score_tables, write_tables
 
 
 def _run(
-    study: Study, cells: Sequence[Cell], data: Dataset, out: Path, together: bool | None
+    study: Study, cells: Sequence[Cell], data: Store, out: Path, together: bool | None
 ) -> list[Row]:
     folder, runner = OutputFolder(out), Runner(study, cells, data, out)
     selection = Selection(study, cells, runner)
@@ -55,6 +55,7 @@ def _run(
 
 
 @checked
+@takes_urls(out="update")
 def ablate(
     study: PathLike,
     data: PathLike,
@@ -72,8 +73,8 @@ def ablate(
     Args:
         study: A YAML file or a shipped name, such as "studies/elliott".
         data: The data set.
-        out: The study's folder, which gets the runs and the tables. Runs that are already scored
-            are skipped, and unfinished ones are resumed.
+        out: The study's folder or URL, which gets the runs and the tables. Runs that are already
+            scored are skipped, and unfinished ones are resumed.
         overrides: Config keys for every run, as a dict or as "KEY=VALUE" strings.
         seeds: Seeds to use in place of the study's.
         together: Whether to train a system's seeds in one program. The default is to do so on a
@@ -88,7 +89,7 @@ def ablate(
     >>> [row["system"] for row in ablate("study.yaml", "data", "study", small, seeds=[0])]
     ['mlm']
     """
-    path, dataset, out = locate(study), Dataset(data), Path(out)
+    path, dataset, out = locate(study), Store(data), Path(out)
     dataset.verify()
     loaded = load_study(path, {} if seeds is None else {"seeds": list(seeds)})
     cells = grid(loaded, path.parent, parse_overrides(overrides), dataset)

@@ -7,9 +7,9 @@ from typing import Any
 
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, is_vacant, read_json
+from mmcap.base.files import PathLike, is_vacant, read_utf8_json
 from mmcap.base.process import configure
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.evaluation.evaluate import evaluate
 from mmcap.experiments.scenes import write_scenes
 from mmcap.ingest.prepare import prepare
@@ -33,11 +33,11 @@ def _try(config: str, lang: str, folder: Path) -> dict[str, Any]:
     run = folder / config.split("/")[1]
     train(config, folder / "data", run, _SMALL | {"data.target": lang})
     scores = evaluate(run, "test", out=run / "captions-test.json")
-    references = Dataset(folder / "data").split("test").captions(lang)
+    references = Store(folder / "data").split("test").captions(lang)
     samples = [
         result | {"reference": texts[0]}
         for result, texts in zip(
-            read_json(run / "captions-test.json"), references[:_SAMPLES], strict=False
+            read_utf8_json(run / "captions-test.json"), references[:_SAMPLES], strict=False
         )
     ]
     return {"config": config, "lang": lang, "scores": scores, "samples": samples}

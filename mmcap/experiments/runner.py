@@ -11,7 +11,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.config.decoding import resolve_options
 from mmcap.config.effects import flatten
 from mmcap.config.keys import Config
-from mmcap.data.store import Dataset, Split
+from mmcap.data.store import Split, Store
 from mmcap.evaluation.controls import Controls
 from mmcap.experiments.measure import measure, one_tokenizer
 from mmcap.experiments.outcome import Outcome
@@ -50,7 +50,7 @@ def _has_control(stored: Outcome, name: str, scoring: Scoring) -> bool:
 
 
 class Runner:
-    def __init__(self, study: Study, cells: Sequence[Cell], data: Dataset, out: Path) -> None:
+    def __init__(self, study: Study, cells: Sequence[Cell], data: Store, out: Path) -> None:
         self._cells, self._data, self._out = cells, data, out
         metrics = choose(study.metrics, MODEL_METRICS)
         choose([study.control_metric], MODEL_METRICS)

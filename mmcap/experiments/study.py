@@ -17,7 +17,7 @@ from mmcap.base.yaml_files import read_yaml
 from mmcap.config.effects import flatten
 from mmcap.config.keys import STRICT, Config
 from mmcap.config.loading import dotted, load_config, locate
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.experiments.scoring import Scoring
 from mmcap.models.registry import declared_inputs
 from mmcap.runs.feature_checks import feature_widths
@@ -156,7 +156,7 @@ def _merge(study: Study, group: Keys, system: System, overrides: Keys) -> tuple[
     return fixed, swept
 
 
-def _cell(group: str, system: str, path: Path, fixed: Keys, values: Keys, data: Dataset) -> Cell:
+def _cell(group: str, system: str, path: Path, fixed: Keys, values: Keys, data: Store) -> Cell:
     keys = fixed | _for_training(values)
     config = trained = resolve(load_config(path, keys), [data])
     if _for_training(values).keys() != values.keys():
@@ -169,7 +169,7 @@ def _cell(group: str, system: str, path: Path, fixed: Keys, values: Keys, data: 
     return Cell(group, system, settings, config, trained, source)
 
 
-def grid(study: Study, folder: Path, overrides: Keys, data: Dataset) -> list[Cell]:
+def grid(study: Study, folder: Path, overrides: Keys, data: Store) -> list[Cell]:
     """Every run, seed by seed. All configs are checked here, before the first one trains."""
     cells = []
     for seed, group, name in product(study.seeds, study.groups, study.systems):

@@ -10,7 +10,7 @@ from jax import Array
 
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, is_vacant, staged
+from mmcap.base.files import NOTHING, PathLike, is_vacant, staged
 from mmcap.base.stored import write_versioned
 from mmcap.config.decoding import resolve_options, takes_decode_options
 from mmcap.data.task import FEATURES, Task
@@ -75,11 +75,16 @@ def _inputs(run: Run, lang: str, given: dict[str, Array]) -> dict[str, Array]:
     return inputs
 
 
-def _serialised(run: Run, task: Task, options: DecodeOptions, checkpoint: Checkpoint) -> bytearray:
-    def best(given: dict[str, Array]) -> Array:
+def _serialised(
+    run: Run, task: Task, options: DecodeOptions, checkpoint: Checkpoint, scores: bool
+) -> bytearray:
+    def best(given: dict[str, Array]) -> Any:
         with matmul_precision("float32"):  # of a source model, as in `last_states`
             inputs = _inputs(run, task.lang, given)
-        return decode(run.model, _constants(run, checkpoint), inputs, options).tokens[:, 0]
+        found = decode(run.model, _constants(run, checkpoint), inputs, options)
+        if scores:
+            return {"tokens": found.tokens[:, 0], "scores": found.scores[:, 0]}
+        return found.tokens[:, 0]
 
     return jax.export.export(jax.jit(best), platforms=_PLATFORMS)(_arguments(run, task)).serialize()
 
@@ -93,6 +98,7 @@ def export(
     lang: str | None = None,
     without: str | None = None,
     checkpoint: Checkpoint = "best",
+    scores: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Write a run's whole search as `search.jax`, which maps a batch of any size to token ids.
@@ -103,6 +109,8 @@ def export(
         lang: The language to write, if the model knows several.
         without: "image" or "source", to withhold that input from a model that reads both.
         checkpoint: "best", "last" or an epoch.
+        scores: Whether the artifact returns a dict of the "tokens" and their "scores", in place of
+            the tokens alone. A score is log-probability / length ** length_penalty.
         options: The search's fields of `DecodeOptions`. They are fixed in the artifact.
 
     Returns:
@@ -127,6 +135,7 @@ def export(
         "options": asdict(search),
         "without": without,
         "checkpoint": checkpoint,
+        "scores": bool(scores),
         "tokenizer": asdict(opened.vocabulary.tokenizer),
         "language": task.lang,
         "tokens": opened.vocabulary.tokens,
@@ -139,9 +148,9 @@ def export(
             "rare_words": source.config.data.rare_words,
             "tokens": source.vocabulary.tokens,
         }
-    with staged(Path(out)) as folder:
+    with staged(Path(out), replacing=NOTHING) as folder:
         write_versioned(folder / "export.json", "export", VERSION, description)
-        (folder / "search.jax").write_bytes(_serialised(opened, task, search, checkpoint))
+        (folder / "search.jax").write_bytes(_serialised(opened, task, search, checkpoint, scores))
         for name, own in ((SUBWORDS, opened), (f"source-{SUBWORDS}", opened.source)):
             if own is not None and isinstance(own.vocabulary, Subwords):
                 (folder / name).write_bytes(own.vocabulary.model)

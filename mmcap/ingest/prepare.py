@@ -33,7 +33,7 @@ def _check_out(out: Path, overwrite: bool) -> Snapshot:
         return NOTHING
     if not overwrite:
         raise MmcapError(f"{out} exists. Choose another --out, or pass --overwrite.")
-    own = {f"{name}.npy" for name in store.Dataset(out).arrays} | {store.MANIFEST, store.CAPTIONS}
+    own = {f"{name}.npy" for name in store.Store(out).arrays} | {store.MANIFEST, store.CAPTIONS}
     before = snapshot(out)
     if foreign := sorted({path.name for path in out.iterdir()} - own):
         raise MmcapError(f"overwriting {out} would also delete {some(foreign)}. Move that away.")
@@ -155,4 +155,4 @@ def prepare(
         )
         stored = [replace(records[n], split=splits[n]) for n in order]
         store_writer.write(folder, stored, _with_progress(streams, len(records)), origin)
-        return store.Dataset(folder).manifest
+        return store.Store(folder).manifest

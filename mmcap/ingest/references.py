@@ -8,7 +8,7 @@ from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError, some, unknown
 from mmcap.base.files import check_aligned, read_lines
 from mmcap.data.names import ImageId, split_name
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.ingest.corpus import read_corpus
 from mmcap.ingest.detect import DATA_SET, LINES, detect_format
 from mmcap.ingest.features.names import rows_by_image
@@ -91,7 +91,7 @@ def _read_records(path: Path, format: str, options: ReadOptions) -> list[Record]
         return read_corpus(format, path, options).records
     return [
         Record(image, split.name, texts)
-        for split in Dataset(path).all_splits()
+        for split in Store(path).all_splits()
         for image, texts in zip(split.ids, split.texts, strict=True)
     ]
 

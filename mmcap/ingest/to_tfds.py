@@ -9,14 +9,14 @@ import numpy as np
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import NOTHING, PathLike, is_vacant, staged
-from mmcap.data.store import Dataset, Split
+from mmcap.data.store import Split, Store
 from mmcap.ingest.tfds import library
 
 _SHARD = 4096  # examples
 _YX = [1, 0, 3, 2]  # TFDS orders a box's corners ymin, xmin, ymax, xmax
 
 
-def _features(tfds: Any, data: Dataset, numbered: bool) -> Any:
+def _features(tfds: Any, data: Store, numbered: bool) -> Any:
     def vector(name: str) -> Any:
         shape = data.arrays[name].shape[1:]
         return tfds.features.Tensor(shape=shape, dtype=np.float32)
@@ -82,7 +82,7 @@ def to_tfds(data: PathLike, out: PathLike) -> dict[str, int]:
     >>> to_tfds("cats", "cats_tfds")
     {'test': 2}
     """
-    dataset, out = Dataset(data), Path(out)
+    dataset, out = Store(data), Path(out)
     if not is_vacant(out):
         raise MmcapError(f"{out} exists. Choose another --out.")
     splits = {re.sub(r"\W", "_", s.name, flags=re.ASCII): s for s in dataset.all_splits()}

@@ -7,7 +7,7 @@ import jax
 
 
 def matmul_precision(name: str) -> AbstractContextManager[Any]:
-    """A context for tracing, in which no device rounds float32 operands, unless `name` is "default".
+    """A context in which no device rounds float32 operands, unless `name` is "default".
 
     Left to JAX, a GPU rounds them to TF32 and a TPU to bfloat16. Under "bfloat16", the large
     matmuls round their operands themselves (see `matmul`), and the others stay float32. The

@@ -109,9 +109,8 @@ class Mat(Captioner):
 
         The memory holds the encoder's "states" h, their "keys" W_H h, and which are "present".
         """
-        u = (
-            jnp.tanh(memory["keys"][:, None] + self.query(d)[:, :, None]) @ self.score[:, 0]
-        )  # eq. 18
+        keys, queries = memory["keys"][:, None], self.query(d)[:, :, None]
+        u = jnp.tanh(keys + queries) @ self.score[:, 0]  # eq. 18
         a = jax.nn.softmax(u, where=memory["present"][:, None])  # eq. 17
         context = jnp.einsum("bqi,bih->bqh", a, memory["states"])  # eq. 16
         return context, a

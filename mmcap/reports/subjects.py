@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mmcap.base.console import note
 from mmcap.base.errors import some, unknown
-from mmcap.data.store import Dataset, Split
+from mmcap.data.store import Split, Store
 from mmcap.experiments.caption_files import align, by_image, in_order, language_of_files
 from mmcap.experiments.measure import one_tokenizer
 from mmcap.ingest.records import ReadOptions, Record
@@ -41,7 +41,7 @@ def _by_language(systems: Systems, lang: str | None) -> dict[str, Systems]:
 class OnDataset:
     """Runs, and any files beside them, on one split. Each language gets a section."""
 
-    def __init__(self, systems: Systems, data: Dataset, lang: str | None, options: Options) -> None:
+    def __init__(self, systems: Systems, data: Store, lang: str | None, options: Options) -> None:
         self._data, self._options, self._groups = data, options, _by_language(systems, lang)
         self._split = data.split(options.scoring.split)
         self.name, self.ids = data.path.name, self._split.ids

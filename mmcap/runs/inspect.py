@@ -11,13 +11,13 @@ from mmcap.base.files import PathLike
 from mmcap.config.effects import flatten
 from mmcap.config.keys import DataConfig
 from mmcap.data import statistics
-from mmcap.data.store import MANIFEST, Dataset
+from mmcap.data.store import MANIFEST, Store
 from mmcap.runs.history import best_epoch
 from mmcap.runs.names import is_run, locate_run
 
 
 def _describe_data(
-    data: Dataset, vocabularies: Mapping[str, Container[str]] | None, against: PathLike | None
+    data: Store, vocabularies: Mapping[str, Container[str]] | None, against: PathLike | None
 ) -> dict[str, Any]:
     data.verify()
     splits = data.all_splits()
@@ -32,7 +32,7 @@ def _describe_data(
     ]
     warnings += statistics.copied_across_languages(sentences, data.languages)
     if against is not None:
-        theirs = {s.name: statistics.sentences_of(s) for s in Dataset(against).all_splits()}
+        theirs = {s.name: statistics.sentences_of(s) for s in Store(against).all_splits()}
         warnings += statistics.leaks(sentences, theirs, data.languages, str(against))
     if data.origin.by_position:
         warnings.append("the features were joined to the images by position, not by id")
@@ -76,7 +76,7 @@ def _describe_run(
         "weights_from": list(trained.epochs) if trained else [],
     }
     try:
-        dataset = run.own_dataset() if data is None else Dataset(data)
+        dataset = run.own_dataset() if data is None else Store(data)
     except MmcapError as error:
         if data is not None:
             raise
@@ -116,4 +116,4 @@ def inspect(
         raise MmcapError(f"{path} is neither a data set nor a run. `mmcap prepare` makes one.")
     if data is not None:
         raise MmcapError(f"{path} is itself a data set. Leave out --data, or use --against.")
-    return _describe_data(Dataset(path), None, against)
+    return _describe_data(Store(path), None, against)

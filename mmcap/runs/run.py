@@ -22,7 +22,7 @@ from mmcap.base.yaml_files import read_yaml
 from mmcap.config.keys import Config
 from mmcap.config.loading import dotted, from_keys, to_yaml
 from mmcap.data.recipe import Recipe
-from mmcap.data.store import Dataset, Split
+from mmcap.data.store import Split, Store
 from mmcap.data.task import FEATURES, Task
 from mmcap.models.base import Captioner, Params
 from mmcap.models.registry import build_model, declared_inputs, initial_params
@@ -161,17 +161,17 @@ class Run:
             return True
         return task.sees
 
-    def dataset(self, path: PathLike | None = None) -> Dataset:
+    def dataset(self, path: PathLike | None = None) -> Store:
         """The data set at `path`, or else the first that the run was trained on."""
-        data = Dataset(path) if path is not None else self.own_dataset()
+        data = Store(path) if path is not None else self.own_dataset()
         data.verify(_QUICK_TO_VERIFY)
         return data
 
-    def own_dataset(self) -> Dataset:
+    def own_dataset(self) -> Store:
         if not self.metadata.data.path:
             raise MmcapError(f"{self.path.name} comes without its data set. Pass --data.")
         own = mirror.fetched(self.metadata.data.path)
-        if own.is_dir() and (data := Dataset(own)).fingerprint == self.fingerprint:
+        if own.is_dir() and (data := Store(own)).fingerprint == self.fingerprint:
             return data
         raise MmcapError(
             urls.named(f"{own}, where {self.path} was trained, has moved or changed. Pass --data.")
@@ -181,7 +181,7 @@ class Run:
         first, *more = (replace(x, path=p) for x, p in zip(self.metadata.sets, paths, strict=True))
         return replace(self.metadata, data=first, more_data=more)
 
-    def update(self, config: Config, sets: Sequence[Dataset]) -> None:
+    def update(self, config: Config, sets: Sequence[Store]) -> None:
         """Record settings that changed on resuming."""
         metadata = self.with_paths([urls.named(data.path) for data in sets])
         if (config, metadata) != (self.config, self.metadata):

@@ -8,12 +8,12 @@ from mmcap.base.errors import MmcapError, unknown
 from mmcap.config.keys import Config
 from mmcap.config.loading import load_config
 from mmcap.data.languages import choose_language
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.metrics.registry import METRICS
 from mmcap.models.registry import declared_inputs
 
 
-def resolve(config: Config, sets: Sequence[Dataset]) -> Config:
+def resolve(config: Config, sets: Sequence[Store]) -> Config:
     """Fill in the languages: the one given, else the only one, else English."""
     if config.train.select not in (selectable := [*METRICS, "perplexity"]):
         raise unknown("train.select", config.train.select, selectable)
@@ -38,7 +38,7 @@ def resolve(config: Config, sets: Sequence[Dataset]) -> Config:
     return replace(config, data=data)
 
 
-def source_config(config: Config, overrides: dict[str, Any], sets: Sequence[Dataset]) -> Config:
+def source_config(config: Config, overrides: dict[str, Any], sets: Sequence[Store]) -> Config:
     """The config of a transfer model's source model: same overrides and seed, other language."""
     assert config.source_model is not None
     shared = {key: value for key, value in overrides.items() if key != "source_model"}

@@ -12,7 +12,7 @@ import jax
 from mmcap.base import devices, hosts
 from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.runs.checkpoints import Saved
 from mmcap.runs.history import PartEpoch, Progress, best_epoch
 from mmcap.runs.run import Run, Trained
@@ -151,7 +151,7 @@ def _unfinished(trainers: Sequence[Trainer]) -> list[Trainer]:
     return [x for x in trainers if not schedule.is_finished(x.run.config.train, x.progress.history)]
 
 
-def _open(run: Run, saved: Saved | None, sets: Sequence[Dataset]) -> tuple[Trainer, Validation]:
+def _open(run: Run, saved: Saved | None, sets: Sequence[Store]) -> tuple[Trainer, Validation]:
     languages = " and ".join(run.config.targets)
     note(f"{run.path}: writes {languages}, with {len(run.vocabulary):,} tokens")
     parts = training_data(run.config, sets)
@@ -190,7 +190,7 @@ def _train(recorders: dict[Trainer, _Recorder], seeds: int) -> None:
         raise MmcapError(f"training of {trainers[0].run.path} was interrupted.")
 
 
-def fit(runs: Sequence[Run], sets: Sequence[Dataset], callbacks: Sequence[Callback] = ()) -> None:
+def fit(runs: Sequence[Run], sets: Sequence[Store], callbacks: Sequence[Callback] = ()) -> None:
     """Train from the latest whole checkpoint until the stopping rule holds.
 
     Several runs, which may differ in their seed only, train in one program.

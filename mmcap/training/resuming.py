@@ -10,7 +10,7 @@ from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import PathLike, locked
 from mmcap.config.effects import flatten
 from mmcap.config.keys import Config
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.runs.metadata import TrainedOn
 from mmcap.runs.names import is_run, locate_run
 from mmcap.runs.run import Run
@@ -27,7 +27,7 @@ class Stored(Protocol):
     def fingerprint(self) -> str: ...
 
 
-def check_data(run: Run, sets: Sequence[Dataset]) -> None:
+def check_data(run: Run, sets: Sequence[Store]) -> None:
     """Refuse to go on with other data, naming the difference."""
     if len(sets) != len(known := run.metadata.sets):
         raise MmcapError(
@@ -38,7 +38,7 @@ def check_data(run: Run, sets: Sequence[Dataset]) -> None:
         _check_set(run, trained_on, data)
 
 
-def _check_set(run: Run, known: TrainedOn, data: Dataset) -> None:
+def _check_set(run: Run, known: TrainedOn, data: Store) -> None:
     old, new = known.summary, data.summary
     if known.fingerprint == data.fingerprint or not old:
         return
@@ -89,7 +89,7 @@ def warn_of_ignored_init(run: Run, init: PathLike) -> None:
 
 
 def clear_failed_start(
-    out: Path, config: Config, sets: Sequence[Dataset], init: PathLike | None
+    out: Path, config: Config, sets: Sequence[Store], init: PathLike | None
 ) -> None:
     """Make way for a corrected command, if the run in `out` has saved no training.
 

@@ -11,7 +11,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.base.files import NOTHING, staged
 from mmcap.config.keys import Config
 from mmcap.data.profile import feature_scale, profile
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.data.task import FEATURES
 from mmcap.data.vocabularies import learn_vocabulary, tokenizer_of
 from mmcap.inference.inputs import inputs_for
@@ -93,7 +93,7 @@ def _check_self_critical(config: Config, parent: Run | None) -> None:
 
 def _metadata(
     config: Config,
-    sets: Sequence[Dataset],
+    sets: Sequence[Store],
     parts: Sequence[TaskData],
     source: Run | None,
     parent: Run | None,
@@ -125,7 +125,7 @@ def _metadata(
 
 
 def _create(
-    folder: Path, config: Config, sets: Sequence[Dataset], source: Run | None, parent: Run | None
+    folder: Path, config: Config, sets: Sequence[Store], source: Run | None, parent: Run | None
 ) -> Run:
     with muted():
         parts, validation = training_data(config, sets), validation_data(config, sets)
@@ -149,7 +149,7 @@ def _create(
     return run
 
 
-def _check_source(source: Run, config: Config, data: Dataset) -> None:
+def _check_source(source: Run, config: Config, data: Store) -> None:
     if source.config.language != config.data.source or source.config.data.source:
         raise MmcapError(
             f"{source.path} cannot be the source model: that must write {config.data.source!r} "
@@ -163,7 +163,7 @@ def _check_source(source: Run, config: Config, data: Dataset) -> None:
 def create(
     out: Path,
     config: Config,
-    sets: Sequence[Dataset],
+    sets: Sequence[Store],
     source: Config | Run | None = None,
     parent: Run | None = None,
     checkpoint: Checkpoint = "best",

@@ -10,7 +10,7 @@ from mmcap.config.keys import Config
 from mmcap.data.batches import Examples
 from mmcap.data.feed import Feed, HostShare
 from mmcap.data.plan import ACCELERATOR_SHAPES, MAX_SHAPES
-from mmcap.data.store import Dataset, Split
+from mmcap.data.store import Split, Store
 from mmcap.data.task import Task
 from mmcap.inference.inputs import inputs_for
 from mmcap.runs.run import Run
@@ -51,7 +51,7 @@ def _only_new(part: TaskData, earlier: Sequence[TaskData]) -> TaskData | None:
     return TaskData(task, split.with_captions(task.lang, new).only(kept)) if kept else None
 
 
-def training_data(config: Config, sets: Sequence[Dataset]) -> list[TaskData]:
+def training_data(config: Config, sets: Sequence[Store]) -> list[TaskData]:
     parts: list[TaskData] = []
     for data in sets:
         if not (targets := [lang for lang in config.targets if lang in data.languages]):
@@ -66,7 +66,7 @@ def training_data(config: Config, sets: Sequence[Dataset]) -> list[TaskData]:
     return parts
 
 
-def validation_data(config: Config, sets: Sequence[Dataset]) -> TaskData:
+def validation_data(config: Config, sets: Sequence[Store]) -> TaskData:
     """What validation scores: the first target language, on the first data set that has it."""
     split = next(data for data in sets if config.language in data.languages).split("val")
     task = resolve_task(config, split)
@@ -95,7 +95,7 @@ def tasks_of(config: Config, parts: Sequence[TaskData]) -> list[str]:
     return sorted(set(map(str, tasks)))
 
 
-def warn_of_leaks(sets: Sequence[Dataset]) -> None:
+def warn_of_leaks(sets: Sequence[Store]) -> None:
     """One set's training images may be held out by another. Only equal ids can show it."""
     for data in sets:
         others = [other for other in sets if other is not data]

@@ -12,7 +12,7 @@ from mmcap.base.files import PathLike, as_paths, is_vacant
 from mmcap.base.process import configure
 from mmcap.config.keys import Config
 from mmcap.config.loading import Overrides, load_config, parse_overrides
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.runs.history import best_epoch
 from mmcap.runs.run import Checkpoint, Run, open_run
 from mmcap.training.callbacks import Callback
@@ -24,7 +24,7 @@ from mmcap.training.schedule import is_finished
 from mmcap.training.setup import create
 
 
-def _finish_source(inside: Run, asked: Config | Run | None, sets: Sequence[Dataset]) -> None:
+def _finish_source(inside: Run, asked: Config | Run | None, sets: Sequence[Store]) -> None:
     """Train the source model inside a run. Once it is finished, no setting reaches it."""
     finished = is_finished(inside.config.train, inside.history())
     if isinstance(asked, Run):
@@ -44,13 +44,13 @@ class Job(NamedTuple):
     checkpoint: Checkpoint = "best"  # of the parent
 
 
-def _create_unless_resumed(job: Job, sets: Sequence[Dataset]) -> None:
+def _create_unless_resumed(job: Job, sets: Sequence[Store]) -> None:
     clear_failed_start(job.out, job.config, sets, None)
     if is_vacant(job.out):
         create(job.out, job.config, sets, job.source, job.parent, job.checkpoint)
 
 
-def _open(job: Job, sets: Sequence[Dataset]) -> Run:
+def _open(job: Job, sets: Sequence[Store]) -> Run:
     hosts.on_lead(_create_unless_resumed, job, sets)
     run = Run(job.out)
     if run.packed:
@@ -61,7 +61,7 @@ def _open(job: Job, sets: Sequence[Dataset]) -> Run:
 
 
 def train_runs(
-    jobs: Sequence[Job], sets: Sequence[Dataset], callbacks: Sequence[Callback] = ()
+    jobs: Sequence[Job], sets: Sequence[Store], callbacks: Sequence[Callback] = ()
 ) -> list[Run]:
     """Train or resume one run, or several seeds of one config together."""
     runs = [_open(job, sets) for job in jobs]
@@ -75,8 +75,8 @@ def train_runs(
     return runs
 
 
-def _open_sets(data: PathLike | Sequence[PathLike]) -> list[Dataset]:
-    sets = [Dataset(path) for path in as_paths(data)]
+def _open_sets(data: PathLike | Sequence[PathLike]) -> list[Store]:
+    sets = [Store(path) for path in as_paths(data)]
     if not sets or len({one.fingerprint for one in sets}) < len(sets):
         raise MmcapError("name each data set once with --data.")
     for one in sets:

@@ -15,7 +15,7 @@ from aot.cases import MODELS, NETWORKS, PROGRAMS, Case, grid, widest_first
 from aot.worker import run
 
 Result = dict[str, Any]
-_COLUMNS = ("Program", "Model", "Target", "Devices", "Precision")
+_COLUMNS = ("Program", "Model", "Target", "Devices", "Precision", "Shapes")
 _FIGURES = ("Kernels", "Scratch, MB", "Compiling, CPU s", "Result")
 
 
@@ -63,6 +63,9 @@ def _options() -> argparse.Namespace:
     )
     parser.add_argument("--devices", nargs="+", type=int, choices=[1, 2, 4, 8], default=[1, 8])
     parser.add_argument(
+        "--shapes", type=int, choices=[1, 2, 3, 4], default=1, help="of a training program"
+    )
+    parser.add_argument(
         "--out",
         type=Path,
         help="add each result to this JSON Lines file, and skip what passed there",
@@ -74,8 +77,10 @@ def main() -> None:
     options = _options()
     cases = [
         case
-        for case in grid(options.target, options.devices)
-        if all(value in getattr(options, name) for name, value in case._asdict().items())
+        for case in grid(options.target, options.devices, options.shapes)
+        if case.program in options.program
+        and case.model in options.model
+        and case.precision in options.precision
     ]
     if not cases:
         sys.exit("error: no case has such a program, model and precision.")

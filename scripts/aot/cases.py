@@ -27,11 +27,12 @@ class Case(NamedTuple):
     target: str  # a card, or "tpu"
     devices: int
     precision: str
+    shapes: int  # of the batches that a training program has a branch for
 
 
-def grid(targets: list[str], counts: list[int]) -> list[Case]:
+def grid(targets: list[str], counts: list[int], shapes: int) -> list[Case]:
     return [
-        Case(program, *rest)
+        Case(program, *rest, shapes if program == "train" else 1)
         for program, (models, precisions) in PROGRAMS.items()
         for rest in product(models, targets, counts, precisions)
     ]

@@ -15,14 +15,17 @@ from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
 from mmcap.config.loading import load_config
 from mmcap.data.batches import ARRAYS
+from mmcap.data.feed import Layout
+from mmcap.data.task import FEATURES
 from mmcap.decoding import decode, precompute
 from mmcap.models.base import Captioner
 from mmcap.models.registry import build_model, initial_params
-from mmcap.training.step import Settings, TrainState, make_optimizer, make_step
+from mmcap.training.dispatch import RESIDENT_STEPS, Schedule, make_steps
+from mmcap.training.step import TrainState, make_optimizer
 from mmcap.vision import networks
 from mmcap.vision.published import fetch
 
-_STEPS, _OBJECTS, _PHOTOGRAPHS = 14, 7, 64
+_STEPS, _OBJECTS, _PHOTOGRAPHS, _TABLE_ROWS = 14, 7, 64, 100_000
 _SEARCHES = {"greedy": {"beam": 1}, "beam": {}, "sample": {"top_k": 40, "no_repeat": 3}}
 
 
@@ -58,15 +61,38 @@ def _batch(name: str, keys: set[str], rows: int) -> dict[str, jax.ShapeDtypeStru
     }
 
 
+def _chunk(batch: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    """The batches of one dispatch, in which features are the numbers of a table's rows."""
+    chunk = {}
+    for name, array in batch.items():
+        shape, dtype = array.shape, array.dtype
+        if name in FEATURES:
+            shape, dtype = shape[:-1], np.int32
+        chunk[name] = jax.ShapeDtypeStruct((shape[0], RESIDENT_STEPS, *shape[1:]), dtype)
+    return chunk
+
+
 def _training(case: Case) -> Program:
+    """The loop over the steps of one dispatch, with the features on the device."""
     config, model, params = _model(case.model, [f"train.precision={case.precision}"])
     train = config.train
     optimizer = jax.eval_shape(make_optimizer(train).init, params)
     average = None if train.average is None else params
     state = TrainState(params, optimizer, np.int32(0), np.float32(0), average)
     batch = _batch(case.model, {*model.reads, "tokens", "targets", "weights"}, train.batch_size)
-    settings = Settings(np.uint32(0), np.float32(train.learning_rate))
-    return Program(make_step(model, train), (state, settings), batch, donates=True)
+    table = jax.ShapeDtypeStruct((_TABLE_ROWS, MODELS[case.model][1]), np.float16)
+    schedule = Schedule(
+        steps=np.int32(RESIDENT_STEPS),
+        layouts=np.zeros(RESIDENT_STEPS, np.int32),
+        seed=np.uint32(0),
+        learning_rates=np.zeros(RESIDENT_STEPS, np.float32),
+        scale=np.float32(1),
+        tables=dict.fromkeys(FEATURES & batch.keys(), table),
+    )
+    names = tuple(sorted(batch))
+    layouts = tuple(Layout(names, _OBJECTS + 1, _STEPS - 2 * n) for n in range(case.shapes))
+    steps = make_steps(model, train, False, layouts)
+    return Program(steps, (state, schedule), _chunk(batch), donates=True)
 
 
 def _search(case: Case) -> Program:

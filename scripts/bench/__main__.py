@@ -7,6 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from bench import report, scale, workload
 from bench.compare import compare
 from bench.worker import Worker
@@ -14,21 +16,32 @@ from bench.works import MODELS, WORKS
 from mmcap.base.files import write_json
 
 
+def _write_workload(root: Path, name: str, options: argparse.Namespace) -> Path:
+    """Return the folder with a work's inputs, which works of the same model share."""
+    work, model = WORKS[name], MODELS[WORKS[name].model]
+    if work.networks:
+        if not (folder := root / "vision").exists():
+            workload.write_photos(folder / "photos", options.photos)
+            with Worker("pytorch", name, folder, []) as writer:
+                writer.ask("write networks")
+    elif work.stubbed:
+        sizes = {"train": options.host_images, "val": 2}
+        workload.write(folder := root / name, model, sizes, references=5, dtype=np.float16)
+        workload.prepare(folder, model)
+    elif not (folder := root / work.model).exists():
+        more = 1 if work.model == "mat" else 3  # since the other model is quicker
+        sizes = {"train": options.captions * more, "val": 2, "test": options.images * more**2}
+        workload.write(folder, model, sizes)
+        workload.prepare(folder, model)
+    return folder
+
+
 def measure(root: Path, options: argparse.Namespace) -> dict[str, Any]:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(root / "xla")  # so that compiling is measured
     results = {}
     for name in options.works.split(","):
-        work, folder = WORKS[name], root / ("vision" if WORKS[name].networks else WORKS[name].model)
-        if work.networks and not folder.exists():
-            workload.write_photos(folder / "photos", options.photos)
-            with Worker("pytorch", name, folder, []) as writer:
-                writer.ask("write networks")
-        if not folder.exists():
-            more = 1 if work.model == "mat" else 3  # since the other model is quicker
-            sizes = {"train": options.captions * more, "val": 2, "test": options.images * more**2}
-            workload.write(folder, MODELS[work.model], sizes)
-            workload.prepare(folder, MODELS[work.model])
-        if work.beam:
+        folder = _write_workload(root, name, options)
+        if WORKS[name].beam:
             with Worker("mmcap", name, folder, options.overrides) as trainer:
                 trainer.ask("train briefly")
         results[name] = compare(name, folder, options.rounds, options.overrides)
@@ -42,11 +55,13 @@ def main() -> None:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for both sides")
-    parser.add_argument("--works", default=",".join(WORKS), help="what to time")
+    usual = ",".join(name for name in WORKS if name != "host")
+    parser.add_argument("--works", default=usual, help="what to time; there is also `host`")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds")
     parser.add_argument("--captions", type=int, default=2000, help="that MAT trains on in a round")
     parser.add_argument("--images", type=int, default=256, help="that MAT decodes in a round")
     parser.add_argument("--photos", type=int, default=64, help="that are extracted in a round")
+    parser.add_argument("--host-images", type=int, default=113_287, help="that `host` trains on")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--out", type=Path, help="write the JSON here too")
     parser.add_argument("--scale", action="store_true", help=f"instead: {scale.__doc__}")
@@ -54,8 +69,9 @@ def main() -> None:
     if options.scale:
         print(scale.table())
         return
-    if min(options.rounds, options.captions, options.images, options.photos) < 1:
-        parser.error("--rounds, --captions, --images and --photos must be at least 1")
+    for name in ("rounds", "captions", "images", "photos", "host_images"):
+        if getattr(options, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
     if len(set(works := options.works.split(",")) & WORKS.keys()) < len(works):
         parser.error(f"--works takes each of {', '.join(WORKS)} at most once")
     if options.out and options.out.exists():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.worker import Worker
-from bench.works import MODELS, WORKS
+from bench.works import MODELS, WORKS, Work
 from mmcap.base.console import note
 
 Rounds = list[dict[str, Any]]
@@ -32,6 +32,8 @@ def _summary(rounds: Rounds, ours: Rounds, about: dict[str, Any]) -> dict[str, A
         "mmcap_ratio": _spread(ratios),
         "compile_seconds": max(0, rounds[0]["seconds"] - usual),
     }
+    if outcome is None:
+        return summary
     if isinstance(outcome, dict):
         vectors = (outcome["vector"], ours[-1]["outcome"]["vector"])
         return summary | {"correlation": statistics.correlation(*vectors)}
@@ -43,9 +45,14 @@ def _summary(rounds: Rounds, ours: Rounds, about: dict[str, Any]) -> dict[str, A
     }
 
 
-def _peers(name: str, uses_mkl: bool) -> list[str]:
-    if WORKS[name].seeds > 1:
+def _peers(work: Work, accelerator: str | None, precision: str) -> list[str]:
+    if work.seeds > 1:
         return ["in-turn"]
+    if work.stubbed:
+        return ["streamed", "step-by-step"]
+    if accelerator:
+        return ["pytorch"] if work.networks else ["pytorch", "pytorch-graphs"]
+    uses_mkl = platform.machine().lower() in ("x86_64", "amd64") and precision != "bfloat16"
     return ["pytorch", "pytorch-onednn"] if uses_mkl else ["pytorch"]
 
 
@@ -56,8 +63,7 @@ def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[
         workers = {"mmcap": stack.enter_context(Worker("mmcap", name, folder, overrides))}
         workers["mmcap"].ask("open")
         accelerator = workers["mmcap"].ask("about")["accelerator"]
-        on_x86 = not accelerator and platform.machine().lower() in ("x86_64", "amd64")
-        peers = _peers(name, on_x86 and config.train.precision == "float32")
+        peers = _peers(work, accelerator, config.train.precision)
         for side in peers:
             workers[side] = stack.enter_context(Worker(side, name, folder, overrides))
             workers[side].ask("open")
@@ -79,7 +85,7 @@ def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[
     fastest = max(peers, key=lambda side: sides[side]["per_second"]["median"])
     return {
         "title": work.title,
-        "unit": "tokens" if work.kind == "training" else "images",
+        "unit": {"training": "tokens", "feeding": "steps"}.get(work.kind, "images"),
         "per_round": done["mmcap"][0]["count"],
         "gemm_gflops": gemm / 1e9,
         "sides": sides,

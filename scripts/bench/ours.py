@@ -1,5 +1,7 @@
 """mmcap's side: the code that `mmcap train` and `mmcap generate` run."""
 
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,26 +17,28 @@ from mmcap.base import devices
 from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
 from mmcap.data.recipe import Recipe
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.inference.captions import Member, caption_all
 from mmcap.inference.inputs import inputs_for
 from mmcap.runs.history import Progress
 from mmcap.runs.run import Run, Trained
 from mmcap.runs.tasks import resolve_task
-from mmcap.training import setup
-from mmcap.training.epoch import Trainer, train_epoch
+from mmcap.training import dispatch, setup, step
+from mmcap.training.epoch import Program, train_epoch
 from mmcap.training.languages import resolve
-from mmcap.training.step import initial_state
+from mmcap.training.step import TrainState, initial_state
 from mmcap.training.task_data import feed_for, training_data
+from mmcap.training.trainer import Trainer
 from mmcap.vision.extractor import Extractor
 from mmcap.vision.photos import photos_in
 
 _BRIEF_EPOCHS = 4  # of training, before decoding is timed
+_FEEDING_SECONDS = 5
 
 mmcap.configure()
 
 
-def _trainer(folder: Path, config: Config, data: Dataset) -> Trainer:
+def _trainer(folder: Path, config: Config, data: Store) -> Trainer:
     run = setup.create(folder, resolve(config, [data]), [data])
     state = initial_state(run)
     return Trainer(run, feed_for(run, training_data(run.config, [data])), state, Progress([]))
@@ -51,9 +55,35 @@ def _epoch(groups: list[list[Trainer]]) -> tuple[int, float]:
 
 
 def training(side: str, work: Work, config: Config, folder: Path) -> Round:
-    data, configs = Dataset(folder / "data"), [replace(config, seed=n) for n in range(work.seeds)]
+    data, configs = Store(folder / "data"), [replace(config, seed=n) for n in range(work.seeds)]
     trainers = [_trainer(folder / f"{side}{work.seeds}-{c.seed}", c, data) for c in configs]
     return lambda: _epoch([trainers] if side == "mmcap" else [[one] for one in trainers])
+
+
+def _no_arithmetic(*_: Any) -> Callable[[TrainState, Any, Any], TrainState]:
+    return lambda state, settings, batch: state._replace(step=state.step + 1)
+
+
+def feeding(side: str, work: Work, config: Config, folder: Path) -> Round:
+    """The training loop as it runs on an accelerator, where the update takes no time at all.
+
+    A round is an epoch, or as much of one as fits in a few seconds.
+    """
+    step.make_update = dispatch.make_update = _no_arithmetic
+    devices.on_cpu = lambda: False
+    config = replace(config, train=replace(config.train, resident=side == "mmcap"))
+    trainer = _trainer(folder / side, config, Store(folder / "data"))
+    program = Program([trainer])
+    if side == "step-by-step":
+        program.dispatcher = None
+
+    def feed() -> tuple[int, None]:
+        end = time.perf_counter() + _FEEDING_SECONDS
+        (done,) = train_epoch([trainer], lambda: time.perf_counter() > end, program)
+        trainer.progress = Progress([*trainer.progress.history, {"train_loss": np.inf}])
+        return done.batches, None
+
+    return feed
 
 
 def train_briefly(config: Config, folder: Path) -> None:
@@ -61,7 +91,7 @@ def train_briefly(config: Config, folder: Path) -> None:
     adam = {"optimizer": "adam", "learning_rate": 4e-3, "halve_below": None, "clip_norm": None}
     recipe = replace(config.train, **adam)
     brief = replace(config, train=recipe, model=replace(config.model, dropout=0.0))
-    trainer = _trainer(folder / "trained", brief, Dataset(folder / "data"))
+    trainer = _trainer(folder / "trained", brief, Store(folder / "data"))
     for _ in range(_BRIEF_EPOCHS):
         _epoch([[trainer]])
     weights = flatten_dict(jax.device_get(trainer.state.params), sep=".")
@@ -72,7 +102,7 @@ def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     run = Run(folder / "trained")
     weights = {key: x for key, x in np.load(folder / "weights.npz").items() if key != "scale"}
     trained = Trained(run, devices.replicate(unflatten_dict(weights, sep=".")))
-    inputs = inputs_for(run, Dataset(folder / "data").split("test"), resolve_task(run.config, None))
+    inputs = inputs_for(run, Store(folder / "data").split("test"), resolve_task(run.config, None))
     options = resolve_options(config.decode, {"beam": work.beam})
 
     def decode() -> tuple[int, list[str]]:
@@ -96,7 +126,7 @@ def extracting(side: str, work: Work, config: Config, folder: Path) -> Round:
 
 def gemm() -> tuple[int, None]:
     """Large square matmuls, and their FLOP."""
-    size, repeats = (2048 if devices.on_cpu() else 8192), 10
+    size, repeats = (2048 if jax.default_backend() == "cpu" else 8192), 10
     matrix = jnp.ones((size, size))
     for _ in range(repeats):
         jnp.dot(matrix, matrix).block_until_ready()
@@ -107,6 +137,6 @@ def about() -> dict[str, Any]:
     device = jax.local_devices()[0]
     return {
         "version": f"jax {jax.__version__}",
-        "accelerator": None if devices.on_cpu() else device.device_kind,
+        "accelerator": None if device.platform == "cpu" else device.device_kind,
         "device_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use"),
     }

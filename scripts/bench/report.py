@@ -26,8 +26,10 @@ def _row(name: str, side: dict[str, Any], unit: str) -> dict[str, str]:
         check = f"loss {side['last_loss']:.2f}"
     elif "correlation" in side:
         check = f"correlation {side['correlation']:.5f}"
-    else:
+    elif "same_captions" in side:
         check = f"{side['same_captions']:.1%} same, {side['words_per_caption']:.1f} words"
+    else:
+        check = f"{1e3 / side['per_second']['median']:.3f} ms a step"
     ratio = "{median:.2f} ({min:.2f}–{max:.2f})".format(**side["mmcap_ratio"])
     return {
         "Side": name,

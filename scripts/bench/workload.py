@@ -35,7 +35,9 @@ def _captions(model: Model, scenes: np.ndarray, random: np.random.Generator) -> 
     return np.split(words, np.cumsum(lengths)[:-1])
 
 
-def write(folder: Path, model: Model, sizes: dict[str, int], references: int = 1) -> None:
+def write(
+    folder: Path, model: Model, sizes: dict[str, int], references: int = 1, dtype: type = np.float32
+) -> None:
     """Write captions in Multi30K's layout, `features.npy`, and for MAT a folder of objects."""
     random, count = np.random.default_rng(0), sum(sizes.values())
     scenes, names = random.integers(_SCENES, size=count), [f"{n}.jpg" for n in range(count)]
@@ -52,11 +54,11 @@ def write(folder: Path, model: Model, sizes: dict[str, int], references: int = 1
             write_text(folder / f"task1/image_splits/{split}.txt", "\n".join(names[start:stop]))
             write_text(folder / f"task1/raw/{split}.{number}.en", "\n".join(texts[start:stop]))
     write_text(folder / "images.txt", "\n".join(names))
-    _write_features(folder, model, scenes, random)
+    _write_features(folder, model, scenes, random, dtype)
 
 
 def _write_features(
-    folder: Path, model: Model, scenes: np.ndarray, random: np.random.Generator
+    folder: Path, model: Model, scenes: np.ndarray, random: np.random.Generator, dtype: type
 ) -> None:
     looks = random.standard_normal((_SCENES, model.features), np.float32)
     shapes = (
@@ -64,7 +66,7 @@ def _write_features(
     )
     for name, items in shapes.items():
         shape = (len(scenes), *items, model.features)
-        array = np.lib.format.open_memmap(folder / f"{name}.npy", "w+", np.float32, shape)
+        array = np.lib.format.open_memmap(folder / f"{name}.npy", "w+", dtype, shape)
         for start in range(0, len(scenes), 1000):
             own = looks[scenes[start : start + 1000], None]
             noise = random.random((len(own), *shape[1:]), np.float32) - 0.5

@@ -45,10 +45,15 @@ class Work:
     beam: int | None = None  # None to train
     seeds: int = 1
     networks: int = 0  # to extract by the backbone, or by it and the detector
+    stubbed: bool = False  # to train without the model's arithmetic
 
     @property
     def kind(self) -> str:
-        return "extracting" if self.networks else "decoding" if self.beam else "training"
+        if self.stubbed:
+            return "feeding"
+        if self.networks:
+            return "extracting"
+        return "decoding" if self.beam else "training"
 
 
 WORKS = {
@@ -59,4 +64,5 @@ WORKS = {
     "seeds": Work("train 3 seeds of elliott/mlm", "mlm", seeds=3),
     "extract": Work("extract, DINOv2", "mlm", networks=1),
     "detect": Work("extract, DINOv2 and DETR", "mlm", networks=2),
+    "host": Work("feed mat/mat, without its arithmetic", "mat", stubbed=True),
 }

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from bench.peer.linear import DEVICE
-from mmcap.data.store import Dataset
+from mmcap.data.store import Store
 from mmcap.text.vocabulary import Vocabulary
 
 
 class Inputs:
     def __init__(self, folder: Path, name: str) -> None:
-        data = Dataset(folder / "data")
+        data = Store(folder / "data")
         self.split = split = data.split(name)
         texts = (texts[0] for texts in data.split("train").captions("en"))
         self.vocabulary = Vocabulary.build(texts, 1, drop_unknown=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-# JAX's float32 matmuls use TensorFloat-32 on a GPU, so the peer's may too.
+# On a GPU the peer always uses TF32, as mmcap does under the precision "default".
 torch.backends.cuda.matmul.allow_tf32 = True
 
 Linear = Callable[..., Tensor]

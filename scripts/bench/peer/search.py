@@ -5,12 +5,14 @@ starts from one hypothesis, takes the top k of each row before merging them, and
 from the batch as soon as none of its hypotheses can win.
 """
 
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bench.peer.graphs import replayed
 from bench.peer.inputs import Inputs
 from bench.peer.linear import DEVICE, frozen
 from bench.works import Round, Work
@@ -19,6 +21,7 @@ from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
 _CPU_BATCH = {1: 1280, 20: 16}  # images by beam: the fastest of 320, 640 and 1,280 hypotheses
 _SPECIALS = [PAD, BOS, UNK]
+_STEPS_BETWEEN_CHECKS = 2  # of whether a graph's batch is done, which waits for the device
 
 
 def _cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,16 +126,72 @@ def beam_search(decoder: Decoder, items: Tensor, length: int, width: int) -> Ten
     return found
 
 
+class GraphSearch:
+    """Beam search, or greedy search, for one batch size, with each later step as one CUDA graph.
+
+    A graph has fixed shapes and addresses. So the state is updated in place, and an image that is
+    done stays in the batch.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+        self._replay = replayed(self._advance)
+
+    def _choose(self, logits: Tensor, h: Tensor, c: Tensor, *state: Tensor) -> list[Tensor]:
+        """The state after each hypothesis has taken a token."""
+        tokens, scores, best, found, here = state
+        width, rows = self._width, self._rows
+        if width == 1:  # the score only tells whether the caption has ended
+            last = (logits + self._banned).argmax(2)
+        else:
+            own, words = logits.log_softmax(2).add_(self._banned).topk(width, sorted=False)
+            scores, chosen = own.add_(scores[..., None]).flatten(1).topk(width)
+            last, parents = words.flatten(1).gather(1, chosen), chosen // width
+            h, c, tokens = (x[rows[:, None], parents] for x in (h, c, tokens))
+        tokens = torch.where(here, last[..., None], tokens)
+        ending, place = scores.masked_fill(last != EOS, -torch.inf).max(1)
+        found = torch.where((ending > best)[:, None], tokens[rows, place], found)
+        scores = scores.masked_fill(last == EOS, -torch.inf)
+        return [last, h, c, tokens, scores, best.maximum(ending), found, here.roll(1)]
+
+    def _advance(self) -> None:
+        state, memory = self._buffers[:8], self._buffers[8:]
+        after = self._choose(*self._decoder.step(memory, *state[:3]), *state[3:])
+        for buffer, new in zip(state, after, strict=True):
+            buffer.copy_(new)
+
+    def __call__(self, decoder: Decoder, items: Tensor, length: int, width: int) -> Tensor:
+        memory, logits, h, c = decoder.start(items)
+        if not self._buffers:
+            self._decoder, self._width = decoder, width
+            self._rows = torch.arange(len(items), device=DEVICE)
+            self._banned = torch.zeros(logits.shape[2], device=DEVICE)
+            self._banned[_SPECIALS] = -torch.inf
+        found = torch.full((len(items), length), PAD, device=DEVICE)
+        scores = torch.zeros(len(items), 1, device=DEVICE)
+        best, here = scores[:, 0] - torch.inf, torch.arange(length, device=DEVICE) == 0
+        first = [*self._choose(logits, h, c, found[:, None], scores, best, found, here), *memory]
+        self._buffers = self._buffers or list(map(torch.empty_like, first))
+        for buffer, new in zip(self._buffers, first, strict=True):
+            buffer.copy_(new)
+        tokens, scores, best, found = self._buffers[3:7]
+        for t in range(1, length):
+            if t % _STEPS_BETWEEN_CHECKS == 0 and not (scores.amax(1) > best).any():
+                break
+            self._replay()
+        return torch.where(best.isinf()[:, None], tokens[:, 0], found)
+
+
 def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     inputs, decoder, beam = Inputs(folder, "test"), Decoder(side, folder / "weights.npz"), work.beam
     size = _CPU_BATCH[beam] if DEVICE.type == "cpu" else config.decode.batch_size
     search = greedy if beam == 1 else beam_search
+    searches = defaultdict(GraphSearch if side.endswith("graphs") else lambda: search)  # by size
 
     @torch.inference_mode()
     def decode() -> tuple[int, list[str]]:
-        parts = [
-            search(decoder, x, config.decode.max_length, beam) for x in inputs.items.split(size)
-        ]
+        length = config.decode.max_length
+        parts = [searches[len(x)](decoder, x, length, beam) for x in inputs.items.split(size)]
         return len(inputs.items), list(map(inputs.vocabulary.decode, torch.cat(parts).tolist()))
 
     return decode

@@ -5,6 +5,8 @@ caption, logits for real tokens only, and a fused optimiser. Its data sits on th
 start, and it never waits for a result within an epoch.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bench.peer.graphs import replayed
 from bench.peer.inputs import Inputs
 from bench.peer.linear import DEVICE, Linear, trainable
 from bench.works import Round, Work
 from mmcap.config.keys import Config
-from mmcap.text.vocabulary import BOS
+from mmcap.text.vocabulary import BOS, PAD
 
 
 class Elliott(nn.Module):
@@ -66,7 +69,8 @@ class Mat(nn.Module):
 def _optimisers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
     rate, decay = config.train.learning_rate, 2 * config.train.l2
     if config.train.optimizer == "adam":
-        return [torch.optim.Adam(model.parameters(), rate, weight_decay=decay, fused=True)]
+        settings = {"weight_decay": decay, "fused": True, "capturable": DEVICE.type == "cuda"}
+        return [torch.optim.Adam(model.parameters(), rate, **settings)]
     dense = [weight for name, weight in model.named_parameters() if "embedding" not in name]
     return [
         torch.optim.SGD(dense, rate, fused=True),
@@ -96,29 +100,49 @@ def training(side: str, work: Work, config: Config, folder: Path) -> Round:
         if weight.ndim == 2:
             nn.init.xavier_uniform_(weight)
     optimisers, size = _optimisers(model, config), config.train.batch_size
-    rounded = torch.autocast(DEVICE.type, torch.bfloat16, config.train.precision == "bfloat16")
+    uses_graphs, in_bfloat16 = side.endswith("graphs"), config.train.precision == "bfloat16"
+    if uses_graphs:  # merging a sparse gradient's rows waits for the device, which a graph cannot
+        model.embedding.sparse = False
+    rounded = torch.autocast(
+        DEVICE.type, torch.bfloat16, in_bfloat16, cache_enabled=not uses_graphs
+    )
+    total = torch.zeros((), device=DEVICE)
+
+    def update(rows: Tensor, steps: int, real: Tensor) -> None:
+        tokens = padded[: steps + 1, rows]
+        with rounded:
+            hidden = model(items[rows], tokens[:-1], real)
+            logits = linear(hidden, model.output.weight, model.output.bias)
+            targets = tokens[1:].flatten()[real]
+            loss = functional.cross_entropy(logits, targets, reduction="sum", ignore_index=PAD)
+        model.zero_grad()
+        (loss / size).backward()
+        if config.train.clip_norm:
+            _clip(model, optimisers[0], config.train.clip_norm)
+        for optimiser in optimisers:
+            optimiser.step()
+        total.add_(loss.detach())
+
+    @cache
+    def graph_for(batch: int, steps: int) -> tuple[Tensor, Callable[[], None]]:
+        """A graph has one shape, so it also computes the few logits of padding."""
+        rows = torch.zeros(batch, dtype=torch.long, device=DEVICE)
+        every = torch.arange(steps * batch, device=DEVICE)
+        return rows, replayed(partial(update, rows, steps, every))
 
     def epoch() -> tuple[int, float]:
-        total, order = (
-            torch.zeros((), device=DEVICE),
-            np.lexsort((random.random(len(items)), lengths)),
-        )
+        total.zero_()
+        order = np.lexsort((random.random(len(items)), lengths))
+        on_device = torch.from_numpy(order).to(DEVICE)
         for start in random.permutation(range(0, len(order), size)):
-            own = lengths[chosen := order[start : start + size]]
-            real = np.flatnonzero(np.arange(own.max())[:, None] < own)
-            rows, real = (torch.from_numpy(x).to(DEVICE, non_blocking=True) for x in (chosen, real))
-            tokens = padded[: own.max() + 1, rows]
-            with rounded:
-                hidden = model(items[rows], tokens[:-1], real)
-                logits = linear(hidden, model.output.weight, model.output.bias)
-                loss = functional.cross_entropy(logits, tokens[1:].flatten()[real], reduction="sum")
-            model.zero_grad()
-            (loss / size).backward()
-            if config.train.clip_norm:
-                _clip(model, optimisers[0], config.train.clip_norm)
-            for optimiser in optimisers:
-                optimiser.step()
-            total += loss.detach()
+            own, chosen = lengths[order[start : start + size]], on_device[start : start + size]
+            if uses_graphs:
+                rows, replay = graph_for(len(own), int(own.max()))
+                rows.copy_(chosen)
+                replay()
+            else:
+                real = torch.from_numpy(np.flatnonzero(np.arange(own.max())[:, None] < own))
+                update(chosen, int(own.max()), real.to(DEVICE, non_blocking=True))
         return int(lengths.sum()), total.item() / lengths.sum()
 
     return epoch
