@@ -167,12 +167,12 @@ def test_replacing_the_data_set_does_not_change_what_later_seeds_train_on(
 
 
 def test_a_study_scores_with_its_configs_tokenizer_or_with_its_own(data, tmp_path):
-    text = "{systems: {mlm: elliott/mlm}, seeds: [0], metrics: [bleu1]%s}"
+    text = "{systems: {mlm: elliott/mlm}, seeds: [0], metrics: [cider]%s}"
     keys, means = SHORT | {"data.target": "de", "data.tokenizer": "none"}, set()
     for key, tokenizer in (("", "none"), (", tokenizer: ptb", "ptb")):
         (row,) = mmcap.ablate(write(tmp_path / "s.yaml", text % key), data, tmp_path / "out", keys)
         run = tmp_path / "out/runs/all-mlm-seed0"
-        assert row["mean"] == mmcap.evaluate(run, "test", tokenizer=tokenizer)["bleu1"]
+        assert row["mean"] == mmcap.evaluate(run, "test", tokenizer=tokenizer)["cider"]
         assert f"tok:{tokenizer}" in (tmp_path / "out/results.md").read_text()
         means.add(row["mean"])
     assert len(means) == 2

@@ -44,17 +44,23 @@ def test_every_loader_gives_the_same_run_to_the_bit(trained, data, tmp_path, con
     assert_same_run(tmp_path, trained(config))
 
 
-def test_steps_of_several_shapes_rates_and_seeds_share_a_dispatch(data, tmp_path):
-    study = write(
-        tmp_path / "s.yaml", "{systems: {m: elliott/mlm}, seeds: [0, 1], metrics: [cider]}"
-    )
-    keys = TINY | {"train.max_epochs": 2, "train.buckets": [[1, 7], [1, 12]], "data.target": "de"}
-    keys |= {"train.warmup_steps": 9, "train.decay": "cosine"}
-    mmcap.ablate(study, data, tmp_path / "each", keys, together=True)
+VARIED = GERMAN | {
+    "train.max_epochs": 2,
+    "train.buckets": [[1, 7], [1, 12]],
+    "train.warmup_steps": 9,
+    "train.decay": "cosine",
+}
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_steps_of_several_shapes_rates_and_seeds_share_a_dispatch(data, tmp_path, together):
+    text = "{systems: {m: elliott/mlm}, seeds: [0, 1], metrics: [cider]}"
+    study = write(tmp_path / "s.yaml", text)
+    mmcap.ablate(study, data, tmp_path / "each", VARIED, together=together)
     with pytest.MonkeyPatch.context() as patch:
         make_steps, layouts = dispatch.make_steps, set()
         patch.setattr(dispatch, "make_steps", lambda *a: layouts.update(a[3]) or make_steps(*a))
-        mmcap.ablate(study, data, tmp_path / "many", keys | RESIDENT, together=True)
+        mmcap.ablate(study, data, tmp_path / "many", VARIED | RESIDENT, together=together)
     assert len(layouts) == 2
     for seed in range(2):
         assert_same_run(*(tmp_path / way / f"runs/all-m-seed{seed}" for way in ("each", "many")))
@@ -98,6 +104,8 @@ def random_parts():
     half = {"image": (120, 6), "object_features": (300, 6)}
     half = {name: random.normal(size=shape).astype(np.float16) for name, shape in half.items()}
     only_objects = {"object_features": random.normal(size=(300, 6))}
+    for arrays in (half, only_objects):
+        arrays["object_scores"] = np.ones(300)
     offsets = np.arange(IMAGES + 1) * 2
     words = SourceSentences(sentences(2 * IMAGES), offsets)
     vectors = SourceSentences(random.normal(size=(2 * IMAGES, 3)).astype(np.float32), offsets)
@@ -105,7 +113,7 @@ def random_parts():
         part(half, {"image", "objects", "source", "language"}, words),
         part(half, {"image", "source_vector"}, vectors),
         part(only_objects, {"image", "objects"}),
-        part({}, {"source"}, words),
+        part({"object_scores": np.ones(300)}, {"source"}, words),
     ]
 
 
@@ -131,7 +139,7 @@ def test_a_chunk_holds_the_batches_that_the_host_would_build(parts, resident, mo
     batch_of = jax.jit(dispatch._batch, static_argnums=0)
     for step, expected in enumerate(feed.epoch(3)):
         rows = {name: x[:, step] for name, x in chunk.items()}
-        batch = batch_of(feed.layouts[layouts[step]], rows, on_device, np.float32(1.7))
+        batch = batch_of(feed.layouts[layouts[step]], rows, on_device, np.float32(1 / 1.7))
         assert batch.keys() == expected.keys()
         for name in batch:
             assert_array_equal(np.asarray(batch[name]), expected[name], strict=True)

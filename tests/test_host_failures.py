@@ -7,7 +7,7 @@ import time
 
 import jax
 import pytest
-from cluster import hosts_running
+from cluster import blames_the_lead, hosts_running
 
 from mmcap.base import hosts
 
@@ -60,6 +60,9 @@ def test_a_failure_of_one_host_ends_all_with_one_line(fault, tmp_path):
         elif action == "1 / 0":
             assert codes[host] == 1
             assert re.fullmatch(f"Traceback.*{re.escape(line)}", log, re.DOTALL)
+        elif actions[0] == KILL:
+            assert codes[host] == 1
+            assert blames_the_lead(log), log
         else:
             assert (codes[host], log) == (1, line)
 

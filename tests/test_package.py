@@ -27,6 +27,11 @@ def test_the_minimal_loop_trains_each_model_from_a_wheel(site, scenes, tmp_path)
     objects = scenes / "objects.npz"
     mmcap.prepare("multi30k", scenes, tmp_path / "work/flickr8k", features=scenes, objects=objects)
     script = (ROOT / "examples/minimal_loop.py").read_text()
+    script += """
+untrained = model.init(jax.random.key(0), first)["params"]
+after, before = (jax.jit(loss)(x, first, jax.random.key(0)) for x in (params, untrained))
+print(len(captions), after / before)
+"""
     scripts = [
         script.replace("models.Mat", f"models.{x}") for x in ("Mat", "Elliott", "Translator")
     ]
@@ -38,9 +43,13 @@ def test_the_minimal_loop_trains_each_model_from_a_wheel(site, scenes, tmp_path)
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    *scores, origin = done.stdout.splitlines()
+    *lines, origin = done.stdout.splitlines()
     assert origin.startswith(str(site))
-    assert [float(score) > 0 for score in scores] == [True] * 3
+    assert len(lines) == 6
+    assert float(lines[0]) > 0  # MAT's CIDEr
+    for count, share_of_loss in map(str.split, lines[1::2]):
+        assert int(count) == 20
+        assert float(share_of_loss) < 0.9
 
 
 def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(site, tmp_path):

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import jax
 import pytest
-from cluster import free_port, hosts_running
+from cluster import blames_the_lead, free_port, hosts_running
 from helpers import TINY, contents, last_state, metrics_of
 from numpy.testing import assert_array_equal
 
@@ -81,7 +81,7 @@ def test_hosts_killed_in_an_upload_resume_on_empty_disks_as_if_unbroken(store, d
     with hosts_running(PROGRAM, ["kill", "s3://bucket/run"], tmp_path, disks) as (lead, other):
         assert lead.wait(300) == -signal.SIGKILL, logs[0].read_text()
         assert other.wait(30) == 1
-    assert logs[1].read_text().startswith("error: host 0")
+    assert blames_the_lead(logs[1].read_text())
     partial = store.find("bucket/run/checkpoints/48")
     assert len(partial) > 10
     shutil.rmtree(tmp_path / "disks")

@@ -191,7 +191,7 @@ def test_chinese_is_trained_validated_and_scored_on_characters(tmp_path):
         "elliott/mlm",
         tmp_path / "data",
         run,
-        TINY | {"decode.max_length": 30, "train.max_epochs": 12, "train.batch_size": 4},
+        {"train.max_epochs": 15, "train.batch_size": 4, "train.loader": "plain"},
     )
     scores, split = mmcap.evaluate(run, "val"), Store(tmp_path / "data").split("val")
     assert "|tok:char|" in scores["signature"]

@@ -3,7 +3,7 @@
 import inspect
 import os
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from numbers import Integral, Real
@@ -63,6 +63,8 @@ def _takes_paths(annotation: Any) -> bool:
 
 def _resolve(value: Any, name: str, annotation: Any, use: Use | None, stack: ExitStack) -> Any:
     """The argument, with a local mirror in place of each URL."""
+    if isinstance(value, Mapping):  # from systems' names to their paths
+        return {key: _resolve(own, name, annotation, use, stack) for key, own in value.items()}
     if not isinstance(value, str | os.PathLike):
         if isinstance(value, Iterable) and _takes_paths(annotation):
             return [_resolve(item, name, None, use, stack) for item in value]

@@ -62,6 +62,14 @@ ARRAYS = {name: _layout(annotation) for name, annotation in Batch.__annotations_
 _WIDTH_STEP = 8
 
 
+def reciprocal(scale: float) -> np.float32:
+    """The factor that scales features, on the host and on the device alike.
+
+    XLA turns some divisions into such a product, which rounds differently from NumPy's division.
+    """
+    return np.float32(1 / scale)
+
+
 @dataclass(frozen=True)
 class SourceSentences:
     """Every source sentence, grouped by image: its tokens, or the source model's vector."""
@@ -166,7 +174,7 @@ class SplitInputs:
         """Replace the row numbers of `locate` by the features."""
         features = {name: read_rows(x.array, located[name]) for name, x in self.stored.items()}
         for name in features.keys() & FEATURES:
-            features[name] /= self.scale
+            features[name] *= reciprocal(self.scale)
         return located | features
 
     def gather(self, images: Rows, items: int, sentences: Rows | int = 0, words: int = 0) -> Arrays:

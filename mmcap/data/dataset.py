@@ -265,7 +265,7 @@ class Dataset:
 
         >>> references = Dataset("data", lang="de").references("test")
         >>> references.ids[0], references[0]
-        ('scene00620.jpg', ['Ein brauner Vogel sitzt am Strand.'])
+        ('scene00620.jpg', ['Ein grüner Vogel sitzt im Schnee mit einem Ball.'])
         """
         images, task = self._open(split)
         return References(images.captions(task.lang), images.ids, task.lang)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -59,8 +60,9 @@ def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
     dispatch of JAX is not enough to let the host work beside the device.
     """
     end: Any = object()
+    context = copy_context()  # the other thread must see this one's `hosts.alone`
     with ThreadPoolExecutor(1, "mmcap-prefetch") as worker:
-        coming = worker.submit(next, items, end)
+        coming = worker.submit(context.run, next, items, end)
         while (item := coming.result()) is not end:
-            coming = worker.submit(next, items, end)
+            coming = worker.submit(context.run, next, items, end)
             yield item

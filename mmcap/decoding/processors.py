@@ -42,7 +42,10 @@ def block_repeats(n: int, logits: Logits, prefix: Prefix) -> Logits:
         recent = jnp.where(place == now - back, tokens, 0).sum(axis=2, keepdims=True)
         same_context &= jnp.roll(tokens, back, axis=2) == recent
     banned = jnp.where(same_context, tokens, logits.shape[2])  # an id past the end is dropped
-    return jnp.put_along_axis(logits, banned, IMPOSSIBLE, axis=2, inplace=False, mode="drop")
+    rows, columns = (jnp.arange(size) for size in tokens.shape[:2])
+    return logits.at[rows[:, None, None], columns[None, :, None], banned].set(
+        IMPOSSIBLE, mode="drop"
+    )
 
 
 def keep_top_k(k: int, special: SpecialTokens, logits: Logits, prefix: Prefix) -> Logits:

@@ -142,9 +142,9 @@ def export(
     }
     source = opened.source or opened
     if task.source:
+        description["source_tokenizer"] = asdict(source.vocabulary.tokenizer)
         description["source"] = {
             "language": task.source,
-            "tokenizer": asdict(source.vocabulary.tokenizer),
             "rare_words": source.config.data.rare_words,
             "tokens": source.vocabulary.tokens,
         }

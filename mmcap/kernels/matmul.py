@@ -1,5 +1,6 @@
 """Control over the memory layout and the precision of a matmul's operands."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -62,11 +63,19 @@ product.defvjp(_forward, _backward)
 
 
 def linear(
-    x: Float[Array, "*batch inner"], kernel: Float[Array, "inner columns"], bfloat16: bool
+    parts: Sequence[Float[Array, "*batch _inner"]],
+    kernel: Float[Array, "inner columns"],
+    bfloat16: bool,
 ) -> Float[Array, "*batch columns"]:
-    """`product` for any leading axes."""
-    if not is_partitioned(x):
-        return product(x.reshape(-1, len(kernel)), kernel, bfloat16).reshape(*x.shape[:-1], -1)
+    """The `product` of these arrays, joined along their last axis, with the kernel.
+
+    They are flattened before they are joined. In the other order, XLA's GPU compiler finds no way
+    to tile the matmul of the kernel's gradient.
+    """
+    if not is_partitioned(parts[0]):
+        rows = jnp.concatenate([part.reshape(-1, part.shape[-1]) for part in parts], axis=1)
+        return product(rows, kernel, bfloat16).reshape(*parts[0].shape[:-1], kernel.shape[1])
+    x = jnp.concatenate(parts, axis=-1)
     if not bfloat16:
         return x @ kernel
     rounded = (one.astype(jnp.bfloat16) for one in (x, kernel))

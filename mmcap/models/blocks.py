@@ -42,8 +42,8 @@ class Bidirectional(nn.Module):
         x = nn.LayerNorm(name="norm")(x)
         forward, _ = left.scan(x, start)
         backward, _ = right.scan(take_steps(x, reversed_order), start)
-        both = [forward, take_steps(backward, reversed_order)]
-        return Linear(hidden, self.bfloat16, name="out")(jnp.concatenate(both, axis=2))
+        backward = take_steps(backward, reversed_order)
+        return Linear(hidden, self.bfloat16, name="out")(forward, backward)
 
 
 class DecoderLstm(nn.Module):

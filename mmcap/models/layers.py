@@ -14,15 +14,16 @@ Carry = tuple[Array, ...]  # (h, c) of an LSTM, or (h,) of a GRU
 
 
 class Linear(nn.Module):
-    """A linear map without a bias."""
+    """A linear map without a bias. Given several arrays, it computes W [x_1 ; x_2 ; ...]."""
 
     width: int
     bfloat16: bool = False
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch width"]:
-        kernel = self.param("kernel", glorot, (x.shape[-1], self.width))
-        return linear(x, jnp.asarray(kernel), self.bfloat16)
+    def __call__(self, *parts: Float[Array, "*batch _inner"]) -> Float[Array, "*batch width"]:
+        inner = sum(part.shape[-1] for part in parts)
+        kernel = self.param("kernel", glorot, (inner, self.width))
+        return linear(parts, jnp.asarray(kernel), self.bfloat16)
 
 
 class RnnLayer(nn.Module):

@@ -117,8 +117,8 @@ class Mat(Captioner):
 
     def readout(self, d: Queries, context: Queries) -> Queries:
         """Return what the output layer reads, from the decoder's state and its context."""
-        out = jnp.concatenate([d, context], axis=-1)  # eq. 15
-        return self.combine(out)  # eq. 14, before the output layer and the softmax
+        # This is W_C [d ; d'] (eq. 14 and 15), before the output layer and the softmax.
+        return self.combine(d, context)
 
     def teacher_force(
         self, memory: Memory, state: State, tokens: Int[Array, "batch steps"], train: bool

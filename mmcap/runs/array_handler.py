@@ -9,7 +9,11 @@ from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import orbax.checkpoint as ocp
+
+from mmcap.base.console import quiet_logger
+
+with quiet_logger("absl"):  # Orbax logs as it is imported, which would configure the root logger
+    import orbax.checkpoint as ocp
 
 
 async def _all_or_first_error(jobs: Iterable[Awaitable[Sequence[Any]]]) -> list[Any]:

@@ -12,14 +12,13 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from mmcap.base import hosts
 from mmcap.base.console import quiet_logger, warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import read_utf8_json
 from mmcap.base.schema import validate
-from mmcap.runs.array_handler import array_handler
+from mmcap.runs.array_handler import array_handler, ocp
 from mmcap.runs.history import History, Progress, best_epoch, check_history
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError
 from mmcap.config.effects import for_step
 from mmcap.config.keys import TrainConfig
-from mmcap.data.batches import ARRAYS, Arrays
+from mmcap.data.batches import ARRAYS, Arrays, reciprocal
 from mmcap.data.feed import Feed, Layout
 from mmcap.data.stream import open_stream, prefetched
 from mmcap.data.tables import Table, tables_of
@@ -41,11 +41,11 @@ class Schedule(NamedTuple):
     layouts: Int[np.ndarray, " steps"]  # each step's place among the layouts
     seed: Any
     learning_rates: Float[np.ndarray, "*seeds steps"]
-    scale: Any  # by which the features are divided
+    factor: Any  # by which the features are multiplied
     tables: Mapping[str, Array]  # the resident features, if any
 
 
-def _batch(layout: Layout, rows: Arrays, tables: Mapping[str, Array], scale: Array) -> Any:
+def _batch(layout: Layout, rows: Arrays, tables: Mapping[str, Array], factor: Array) -> Any:
     """The batch that `SplitInputs.read` would give for one step of a chunk."""
     widths = {"objects": layout.items - 1, "steps": layout.steps, "words": layout.steps}
     batch = {}
@@ -57,7 +57,7 @@ def _batch(layout: Layout, rows: Arrays, tables: Mapping[str, Array], scale: Arr
         if name in tables:
             array = tables[name][array]
         array = array.astype(dtype)
-        batch[name] = array / scale if name in FEATURES else array
+        batch[name] = array * factor if name in FEATURES else array
     return batch
 
 
@@ -72,8 +72,8 @@ def make_steps(
     update = make_update(model, config)
 
     def run(state: TrainState, schedule: Schedule, chunk: Arrays) -> TrainState:
-        def one(layout: Layout, state: TrainState, settings: Any, scale: Any, rows: Any) -> Any:
-            return update(state, settings, _batch(layout, rows, schedule.tables, scale))
+        def one(layout: Layout, state: TrainState, settings: Any, factor: Any, rows: Any) -> Any:
+            return update(state, settings, _batch(layout, rows, schedule.tables, factor))
 
         branches: list[Any] = [partial(one, layout) for layout in layouts]
         if several_seeds:
@@ -86,7 +86,7 @@ def make_steps(
             rows = {name: take(x, 2 if several_seeds else 1) for name, x in chunk.items()}
             settings = Settings(schedule.seed, take(schedule.learning_rates, -1))
             layout = take(schedule.layouts, 0)
-            return jax.lax.switch(layout, branches, state, settings, schedule.scale, rows)
+            return jax.lax.switch(layout, branches, state, settings, schedule.factor, rows)
 
         return jax.lax.fori_loop(0, schedule.steps, step, state)
 
@@ -169,7 +169,7 @@ class Dispatcher:
         layouts, chunks = self._chunks(trainers, starts)
         layouts = np.pad(layouts, (0, self.steps))
         seeds = stacked([np.uint32(one.run.config.seed) for one in trainers], self._seeds)
-        scales = stacked([np.float32(one.run.metadata.scale) for one in trainers], self._seeds)
+        factors = stacked([reciprocal(one.run.metadata.scale) for one in trainers], self._seeds)
         rates = [np.pad(one.learning_rates(), (0, self.steps)) for one in trainers]
         learning_rates, previous = stacked(rates, self._seeds), None
         with closing(chunks):
@@ -180,7 +180,7 @@ class Dispatcher:
                     layouts[own],
                     seeds,
                     learning_rates[..., own],
-                    scales,
+                    factors,
                     self._on_device,
                 )
                 state = update(state, schedule, chunk)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from mmcap.base.errors import MmcapError
 from mmcap.vision import resnet
 from mmcap.vision.convert import Tree, dense, norm, stacked, under
-from mmcap.vision.layers import Attention, Dense, Pixels, loaded, repeated
+from mmcap.vision.layers import Attention, Convolution, Dense, Pixels, loaded, repeated
 from mmcap.vision.published import Published, Tensors
 
 _EPSILON = 1e-5
@@ -48,7 +48,7 @@ class Detr(nn.Module):
     @nn.compact
     def __call__(self, pixels: Pixels) -> dict[str, Array]:
         """Each query's score, label and box, as x1, y1, x2, y2 from 0 to 1."""
-        grid = Dense(name="project")(resnet.ResNet(name="backbone")(pixels)[1])
+        grid = Convolution(1, name="project")(resnet.ResNet(name="backbone")(pixels)[1])
         places, queries = jnp.asarray(_sines(*grid.shape[1:])), loaded(self, "queries")[None]
         encoder, decoder = (_Layer(heads, parent=None) for heads in self.heads)
         cells = grid.reshape(len(grid), -1, grid.shape[3])

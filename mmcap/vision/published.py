@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
@@ -37,6 +36,8 @@ class Published:
 
 def _from_hub(name: str, file: str, option: str) -> Path:
     """What is cached is used as it is, without asking the hub for anything newer."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # it sets up its logger
+
     revision = REVISIONS.get(name.lower())
     if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
         return Path(cached)

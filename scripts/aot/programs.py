@@ -86,7 +86,7 @@ def _training(case: Case) -> Program:
         layouts=np.zeros(RESIDENT_STEPS, np.int32),
         seed=np.uint32(0),
         learning_rates=np.zeros(RESIDENT_STEPS, np.float32),
-        scale=np.float32(1),
+        factor=np.float32(1),
         tables=dict.fromkeys(FEATURES & batch.keys(), table),
     )
     names = tuple(sorted(batch))

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import parse_json, split_lines
-from mmcap.data.names import split_name
+from mmcap.data.names import language_code, split_name
 from mmcap.ingest.readers.cells import captions_in
 from mmcap.ingest.readers.columns import Columns, find_columns
 from mmcap.ingest.readers.finding import split_in
@@ -45,7 +45,8 @@ def _parse_objects(path: Path, entries: Iterable[Entry], as_results: bool) -> It
     """A row for each object. Results may have any other keys."""
     for number, (where, content) in enumerate(entries):
         if as_results and _is_coco_result(content):
-            yield Row(where, image_id(content["image_id"], where), [content["caption"]])
+            lang = language_code(content["lang"]) if type(content.get("lang")) is str else ""
+            yield Row(where, image_id(content["image_id"], where), [content["caption"]], lang)
             continue
         if (columns := _columns_of(content)) is None:
             raise MmcapError(f'{where}: expected {{"image": ..., "caption": ...}}.')

@@ -86,6 +86,8 @@ def _clip(model: nn.Module, fused: torch.optim.Optimizer, limit: float) -> None:
     fused.grad_scale = (nn.utils.get_total_norm(grads, foreach=True) / limit).clamp_(min=1)
     if words.grad.is_sparse:
         words.grad.values().div_(fused.grad_scale)
+    elif isinstance(fused, torch.optim.SGD):  # the embedding then has an optimiser of its own
+        words.grad.div_(fused.grad_scale)
 
 
 def training(side: str, work: Work, config: Config, folder: Path) -> Round:
