@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 
+import numpy as np
 import pytest
 from helpers import ROOT, metrics_of
 
@@ -93,3 +94,36 @@ def test_a_version_1_feature_folder_is_prepared_with_its_recipe(tmp_path):
     assert (data.origin.extractor, data.origin.recipe.size) == ("facebook/dinov2-small+boxes", 224)
     assert data.origin.ground_truth_boxes
     assert data.arrays["object_features"].shape == (1, 384)
+
+
+THIRD = ROOT / "tests/frozen/v3"
+
+
+def test_a_version_3_run_decodes_and_resumes_whole_or_averaged(tmp_path, capsys):
+    """It has a tokeniser of its own, two kept epochs, and the scores of its starting weights."""
+    folder, data = shutil.copytree(THIRD, tmp_path / "copy"), FROZEN / "data"
+    run, expected = folder / "run", json.loads((folder / "expected.json").read_text())
+    weights = {"epoch 1": (run, 1), "epoch 2": (run, 2), "averaged": (folder / "averaged", "best")}
+    for name, (path, checkpoint) in weights.items():
+        scores = mmcap.evaluate(path, "test", data=data, checkpoint=checkpoint)
+        assert scores["perplexity"] == pytest.approx(expected[name], rel=1e-4)
+        assert "|tok:none|" in scores["signature"]
+    mmcap.train(run / "config.yaml", data, run, {"train.max_epochs": 3})
+    first, _, third = metrics_of(run)
+    assert first["start"]["epoch"] == 0
+    assert third["train_loss"] == pytest.approx(expected["next_loss"], rel=1e-4)
+    (tmp_path / "c.csv").write_text("image,caption\nscene00000.jpg,A dog.\nx.jpg,A cat.\n")
+    np.save(tmp_path / "f.npy", np.ones((2, 4)))
+    options = {"features": tmp_path / "f.npy", "lang": "de", "split": "test"}
+    mmcap.prepare("table", tmp_path / "c.csv", tmp_path / "seen", **options)
+    mmcap.evaluate(folder / "averaged", "test", data=tmp_path / "seen")
+    assert "1 of the 2 test images" in capsys.readouterr().err
+
+
+def test_a_version_1_batch_job_resumes(tmp_path, capsys):
+    out = shutil.copytree(FROZEN / "batch_job", tmp_path / "copy") / "out.jsonl"
+    expected = json.loads((SECOND / "expected.json").read_text())
+    assert mmcap.translate(expected["sources"], out, model=SECOND / "packed")["rows"] == 4
+    assert "already has 2 rows" in capsys.readouterr().err
+    rows = map(json.loads, out.read_text().splitlines())
+    assert [row["translation"] for row in rows] == expected["translations"]

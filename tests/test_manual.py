@@ -1,7 +1,7 @@
 """Every shell and Python example of the README and the docs, run in turn on a few real images.
 
-To be quick, training gets tiny models and one epoch, a study checks its whole grid but trains only
-its first run, and ROUGE-L stands in for METEOR.
+To be quick, training gets tiny models and one epoch, and ROUGE-L stands in for METEOR. Outside the
+tutorial, a study checks its whole grid but trains only its first run.
 """
 
 import gzip
@@ -9,6 +9,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 from string import Template
@@ -19,6 +21,9 @@ from formats import write, write_csv
 from helpers import ROOT, invoke
 
 import mmcap
+from mmcap.config.decoding import flag, option_fields
+from mmcap.config.effects import flatten
+from mmcap.config.loading import load_config, shipped_names
 from mmcap.experiments.study import grid, load_study
 from mmcap.metrics.registry import METRICS
 
@@ -33,10 +38,10 @@ BRIEF = {
     "train.loader": "plain",
 }
 SMALL = {"model.hidden": 8, "data.min_count": 1, "decode.max_length": 8}
-# These have tests of their own, in test_package.py and test_hosts.py. Of ship and agreement, only
-# the functions that they call are tested.
+# These have tests of their own. Of ship and agreement, only the functions they call are tested.
 ELSEWHERE = re.compile(
-    r"(PYTHON=\S+ )?scripts/(demo|test|benchmark|ship|agreement)|MMCAP_COORDINATOR="
+    r"(PYTHON=\S+ )?scripts/(demo|test|benchmark|compile|check-gpu|ship|agreement)"
+    r"|MMCAP_COORDINATOR=|python examples/"
 )
 
 
@@ -67,8 +72,10 @@ def home(real, tmp_path_factory):
     write(folder / "flickr8k/Flickr8k.token.txt", lines)
     for split, own in splits.items():
         write(folder / f"flickr8k/Flickr_8k.{split.replace('val', 'dev')}Images.txt", own)
-    for name in ("features", "images"):
-        (folder / "flickr8k" / name).symlink_to(flickr / name)
+    (folder / "flickr8k/features").symlink_to(flickr / "features")
+    (folder / "flickr8k/images").mkdir()
+    for name in names:
+        shutil.copy(flickr / "images" / name, folder / "flickr8k/images")
     for name, path in {"features.npy": "dinov2-small.npy", "images.txt": "images.txt"}.items():
         (folder / name).symlink_to(flickr / "features" / path)
     (folder / "detections.json").symlink_to(flickr / "features/detections.json")
@@ -83,6 +90,7 @@ def home(real, tmp_path_factory):
     entries = [{"image_id": name, "caption": text} for name, text in pairs]
     write(folder / "captions_val2014.json", {"annotations": entries})
     write(folder / "results.json", entries[::5])
+    write(folder / "other.json", [one | {"caption": "A dog."} for one in entries[::5]])
     shutil.copy(folder / "multi8k/task1/raw/val.en", folder / "sentences.txt")
     for name, number in (("output", 1), ("first", 2), ("second", 3)):
         shutil.copy(folder / f"multi8k/task2/raw/val.{number}.de", folder / f"{name}.de")
@@ -101,7 +109,8 @@ def _shrunk(function, config, data, out, overrides=(), **options):
     small = {} if str(options.get("init")) == "captioner" else SMALL
     if "translator" in str(config) and small:
         small = small | {"model.layers": 1}
-    return function(config, data, out, given | BRIEF | small, **options)
+    epochs = {"train.max_epochs": 2} if "train.keep_epochs" in given else {}
+    return function(config, data, out, given | BRIEF | small | epochs, **options)
 
 
 def _run_shell(block):
@@ -121,16 +130,42 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, home, monkeypatch):
     text = (ROOT / page).read_text()
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = (ROOT / page).parent / file if file else ROOT / page
-        headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-        assert anchor in ["", *(re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings)]
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
     monkeypatch.chdir(home)
     monkeypatch.setitem(METRICS, "meteor", METRICS["rouge_l"])
-    monkeypatch.setattr("mmcap.experiments.ablate.grid", lambda *given: grid(*given)[:1])
-    monkeypatch.setattr(
-        "mmcap.experiments.ablate.load_study",
-        lambda *given: replace(load_study(*given), baselines=()),
-    )
+    if page != "docs/tutorial.md":
+        monkeypatch.setattr("mmcap.experiments.ablate.grid", lambda *given: grid(*given)[:1])
+        monkeypatch.setattr(
+            "mmcap.experiments.ablate.load_study",
+            lambda *given: replace(load_study(*given), baselines=()),
+        )
     for name in ("train", "ablate"):
         monkeypatch.setattr(mmcap, name, partial(_shrunk, getattr(mmcap, name)), raising=False)
-    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
-        _run_shell(block) if language == "sh" else exec(block, {})
+    for language, block in re.findall(r"```(sh|python|yaml)\n(.*?)```", text, re.DOTALL):
+        if language == "sh":
+            _run_shell(block)
+        elif language == "python":
+            exec(block, {})
+        elif named := re.match(r"# (\S+\.yaml)\n", block):
+            write(home / named[1], block)
+
+
+def test_the_api_page_is_up_to_date():
+    """Another process writes it, since this one wraps functions in checks of their shapes."""
+    page = subprocess.check_output([sys.executable, ROOT / "scripts/api-page"], text=True)
+    assert (ROOT / "docs/api.md").read_text() == page, "run scripts/api-page > docs/api.md"
+
+
+def test_the_manual_names_every_config_key_and_decoding_option():
+    keys = {
+        key
+        for name in shipped_names()
+        if "studies" not in name
+        for key in flatten(load_config(name))
+    }
+    configs, decoding = ((ROOT / "docs" / x).read_text() for x in ("config.md", "decoding.md"))
+    assert [key for key in sorted(keys) if f"`{key}`" not in configs] == []
+    assert [one.name for one in option_fields() if f"`{flag(one.name)}" not in decoding] == []
