@@ -83,7 +83,7 @@ def contents(folder):
 def random_model(name, *overrides, image_width=5, words=WORDS):
     """A shipped model, small, with every parameter random, and a batch for it."""
     config = load_config(
-        name, ["model.hidden=8" if "translator" in name else "model.hidden=6", *overrides]
+        name, ["model.hidden=8" if "trans" in name else "model.hidden=6", *overrides]
     )
     config = replace(config, data=replace(config.data, more_targets=("de",)))
     widths = {"image": image_width, "objects": 5, "source_vector": 4}

@@ -32,7 +32,7 @@ def dinov2(folder, seed=0):
 
     def run(pixels):
         tokens = model(pixels).last_hidden_state
-        return tokens[:, 0], tokens[:, 1:].unflatten(1, (16, 16))
+        return tokens[:, 0], tokens[:, 1:].unflatten(1, (pixels.shape[2] // 14, -1))
 
     return run
 

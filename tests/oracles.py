@@ -71,13 +71,17 @@ def _lstm(weights, inputs, state):
     return torch.stack([(state := _cell("lstm", weights, x, state))[0] for x in inputs])
 
 
-def _memory(config, p, example):
+def _features(config, p, example):
     items = []
     if config.objects:
         items += [*example["objects"][: example["object_count"]] @ p["project_objects"]["kernel"]]
     if config.image:
         items.append(example["image"] @ p["project_image"]["kernel"])
-    items = [_norm(p["features_norm"], _feed_forward(p["refine"], item)) for item in items]
+    return [_norm(p["features_norm"], _feed_forward(p["refine"], item)) for item in items]
+
+
+def _memory(config, p, example):
+    items = _features(config, p, example)
     if config.words:
         x = p["embedding"][example["source"][example["source"] > 0]] * config.hidden**0.5
         zeros = (torch.zeros(config.hidden // 2, dtype=x.dtype),) * 2
@@ -111,6 +115,56 @@ def translator(config, p, example):
             x = x + change
     hidden = _norm(p["output_norm"], _feed_forward(p["finish"], x))
     return torch.stack([_output(p, row) for row in hidden]), list(weights)
+
+
+def _torch_layer(kind, config, attentions, feed_forward, *arguments, **options):
+    """PyTorch's own Transformer layer, run with the given weights and with zero biases."""
+    layer = kind(
+        config.hidden,
+        config.heads,
+        config.feed_forward or 2 * config.hidden,
+        dropout=0,
+        layer_norm_eps=1e-6,
+        norm_first=True,
+    )
+    named = {name: torch.zeros_like(x).double() for name, x in layer.named_parameters()}
+    for name, own in attentions.items():
+        kernels = [own[part]["kernel"].T for part in ("query", "key", "value")]
+        named[f"{name}.in_proj_weight"] = torch.cat(kernels)
+        named[f"{name}.out_proj.weight"] = own["out"]["kernel"].T
+    named["linear1.weight"] = feed_forward["up"]["kernel"].T
+    named["linear2.weight"] = feed_forward["down"]["kernel"].T
+    for number, block in enumerate([*attentions.values(), feed_forward], 1):
+        named[f"norm{number}.weight"] = block["norm"]["scale"]
+        named[f"norm{number}.bias"] = block["norm"]["bias"]
+    return torch.func.functional_call(layer, named, arguments, options)
+
+
+def _with_positions(x):
+    steps, hidden = x.shape
+    angles = torch.arange(steps)[:, None] / 10000 ** (2 * torch.arange(hidden // 2) / hidden)
+    return x * hidden**0.5 + torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+def transformer(config, p, example):
+    items = _features(config, p, example)
+    if config.words:
+        x = _with_positions(p["embedding"][example["source"][example["source"] > 0]])
+        for depth in range(config.layers):
+            blocks = (
+                {"self_attn": p[f"encoder_attention_{depth}"]},
+                p[f"encoder_feed_forward_{depth}"],
+            )
+            x = _torch_layer(torch.nn.TransformerEncoderLayer, config, *blocks, x)
+        items += [*_norm(p["words_norm"], x)]
+    x = _with_positions(p["embedding"][example["tokens"]] + p["languages"][example["language"]])
+    later = torch.ones(len(x), len(x), dtype=bool).triu(1)
+    for depth in range(config.layers):
+        own, cross = p[f"decoder_attention_{depth}"], p[f"attention_{depth}"]
+        blocks = {"self_attn": own, "multihead_attn": cross}, p[f"decoder_feed_forward_{depth}"]
+        kind = torch.nn.TransformerDecoderLayer
+        x = _torch_layer(kind, config, *blocks, x, torch.stack(items), tgt_mask=later)
+    return torch.stack([_output(p, row) for row in _norm(p["output_norm"], x)]), None
 
 
 def run(config, params, batch, smoothing=0.0):

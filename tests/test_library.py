@@ -16,7 +16,12 @@ from mmcap import MmcapError, decoding, metrics, models
 from mmcap.data import Dataset
 from mmcap.decoding import DecodeOptions
 
-MODELS = [("elliott/mlm",), ("mat/mat",), ("translator/multimodal", "model.layers=1")]
+MODELS = [
+    ("elliott/mlm",),
+    ("mat/mat",),
+    ("translator/multimodal", "model.layers=1"),
+    ("transformer/tiny", "model.layers=1"),
+]
 OPTIONS = DecodeOptions(beam=2, max_length=4)
 
 

@@ -72,6 +72,9 @@ def weighted_loss(model, smoothing=0.0):
         ("translator/text model.layers=1 model.heads=2 model.tied=false", 5),
         ("translator/multimodal model.layers=1 model.words=false model.image=false", 5),
         ("translator/multimodal model.layers=1 model.objects=false", 5),
+        ("transformer/tiny model.layers=2 model.feed_forward=12", 5),
+        ("transformer/tiny model.layers=1 model.objects=true model.image=true", 7),
+        ("transformer/tiny model.layers=1 model.words=false model.image=true", 5),
     ],
 )
 def test_logits_loss_and_gradients_equal_pytorch(arguments, image_width):

@@ -8,6 +8,7 @@ import networks
 import numpy as np
 import pytest
 import torch
+from helpers import invoke
 from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose
 from PIL import ExifTags, Image
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 import mmcap
 from mmcap import MmcapError
 from mmcap.base import devices, limits
+from mmcap.data.recipe import Recipe
 from mmcap.vision.networks import Network, _compiled
 from mmcap.vision.photos import load, photos_in, upright_size
 
@@ -48,6 +50,29 @@ def test_a_network_equals_pytorch_on_random_weights(kind, on_cpu, tmp_path, monk
     ours = Network("detector" if kind == "detr" else "backbone", str(tmp_path), 224)(pictures)
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-3, atol=2e-4), ours, expected)
     assert all(np.ptp(x) > 0.01 for x in jax.tree.leaves(ours) if x.dtype.kind == "f")
+
+
+@pytest.mark.parametrize(("kind", "size"), [("dinov2", 112), ("resnet", 100), ("detr", 160)])
+def test_a_network_equals_pytorch_at_another_size(kind, size, tmp_path):
+    theirs = getattr(networks, kind)(tmp_path)
+    pictures = np.random.default_rng(0).integers(256, size=(2, size, size, 3), dtype=np.uint8)
+    ours = Network("detector" if kind == "detr" else "backbone", str(tmp_path), size)(pictures)
+    expected = in_pytorch(theirs, pictures)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-3, atol=2e-4), ours, expected)
+
+
+def test_extract_records_its_sizes_and_refuses_one_that_does_not_fit(tmp_path):
+    networks.dinov2(tmp_path / "backbone")
+    (photos := tmp_path / "photos").mkdir()
+    Image.effect_noise((99, 99), 50).save(photos / "a.png")
+    backbone = ["--backbone", tmp_path / "backbone"]
+    for size in (112, 224):
+        invoke("extract", photos, "--out", tmp_path / str(size), "--size", size, *backbone)
+        assert Recipe.beside(tmp_path / str(size)).size == size
+    small, large = (np.load(tmp_path / f"{size}/features.npy") for size in (112, 224))
+    assert np.abs(small - large).max() > 0.01
+    with pytest.raises(MmcapError, match="multiple"):
+        mmcap.extract(photos, tmp_path / "odd", backbone=tmp_path / "backbone", size=100)
 
 
 def copy_first_photos(real, folder, count):

@@ -22,6 +22,8 @@ def command(
     boxes: Annotated[Path | None, Option(help="Take the objects' boxes from COCO JSON.")] = None,
     threshold: Annotated[float, Option(help="Keep objects that score above this.")] = 0.5,
     max_objects: Annotated[int, Option(min=1, help="Keep at most this many objects.")] = 7,
+    size: Annotated[int, Option(help="The side of the square that the backbone sees.")] = 224,
+    detector_size: Annotated[int, Option(help="The same for the detector.")] = 320,
     encoding: Annotated[
         str | None, Option(help="The encoding of --boxes, if it is not Unicode.")
     ] = None,
@@ -37,6 +39,8 @@ def command(
         boxes=boxes,
         threshold=threshold,
         max_objects=max_objects,
+        size=size,
+        detector_size=detector_size,
         encoding=encoding,
         shard=shard,
         overwrite=overwrite,

@@ -10,6 +10,7 @@ from dataclasses import Field as DataclassField
 from dataclasses import asdict, dataclass, fields
 from types import NoneType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from urllib.parse import quote
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -23,6 +24,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _Count = Annotated[int, Field(ge=1, le=10_000)]
 _Penalty = Annotated[float, Field(ge=0, le=9, allow_inf_nan=False)]
 _Temperature = Annotated[float, Field(ge=1e-30, le=1e30, allow_inf_nan=False)]
+_Strength = Annotated[float, Field(ge=0, le=100, allow_inf_nan=False)]
+_Mass = Annotated[float, Field(ge=1e-30, le=1)]
+_Text = Annotated[str, Field(min_length=1, max_length=1000)]
+_MOST_GROUPS = 64  # each is compiled on its own
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,10 @@ class DecodeConfig:
 
 @dataclass(frozen=True)
 class DecodeOptions(DecodeConfig):
-    """How to decode. Setting `temperature`, `top_k` or `seed` samples instead of searching.
+    """How to decode. Setting `temperature`, `top_k`, `top_p`, `seed` or `mbr` turns on sampling.
 
     The options are a JAX pytree. When they are an argument of a jitted function, a new
-    `temperature`, `length_penalty` or `seed` needs no new compilation.
+    `temperature`, `length_penalty`, `top_p`, `diversity` or `seed` needs no new compilation.
 
     Attributes:
         beam: The beam width. 1 is greedy search.
@@ -64,6 +69,15 @@ class DecodeOptions(DecodeConfig):
         n_best: The number of hypotheses or samples to return for each image.
         attention: Whether to return the attention weights of the first hypothesis.
         mean_logprob: Whether a command adds each caption's mean log-probability per token.
+        min_length: The fewest tokens in a caption, EOS aside.
+        prefix: The text that every caption begins with.
+        require: Words or phrases that every caption contains, with commas between them.
+        forbid: Words or phrases that no caption contains, likewise.
+        groups: For diverse beam search, the number of groups that the beam is divided into.
+        diversity: What a group subtracts from a token's log-probability for each hypothesis of
+            the earlier groups that took it at the same step. The default is 0.5.
+        top_p: Sample from only the likeliest tokens whose probabilities add up to this.
+        mbr: Draw this many samples, and return the one that agrees most with the others.
 
     >>> DecodeOptions(beam=3).samples, DecodeOptions(top_k=5).samples
     (False, True)
@@ -85,6 +99,24 @@ class DecodeOptions(DecodeConfig):
     mean_logprob: bool = option(
         False, "output", "Also give each caption's mean log-probability per token."
     )
+    min_length: NonNegativeInt = option(0, "search", "The fewest tokens in a caption, EOS aside.")
+    prefix: _Text | None = option(None, "search", "Begin every caption with this text.")
+    require: _Text | None = option(
+        None, "search", "Words or phrases that must appear, with commas between them."
+    )
+    forbid: _Text | None = option(
+        None, "search", "Words or phrases that must not appear, with commas between them."
+    )
+    groups: _Count = option(1, "search", "Divide the beam into this many groups, which differ.")
+    diversity: _Strength | None = option(
+        None, "search", "How strongly the groups avoid each other. Default: 0.5.", traced=True
+    )
+    top_p: _Mass | None = option(
+        None, "sampling", "Sample from the likeliest tokens that add up to this.", traced=True
+    )
+    mbr: Annotated[int, Field(ge=2, le=1000)] | None = option(
+        None, "sampling", "Draw this many samples, and take the one most like the others."
+    )
 
     def __post_init__(self) -> None:
         for one in fields(self):
@@ -92,6 +124,14 @@ class DecodeOptions(DecodeConfig):
             if not (one.metadata["traced"] and _is_tracer(value)):
                 name = f"{one.name} ({flag(one.name)})"
                 object.__setattr__(self, one.name, validate_field(one.type, value, name))
+        self._check_groups()
+        if self.min_length >= self.max_length:
+            raise MmcapError(
+                f"min_length is {self.min_length:,}, so no caption can end within max_length, "
+                f"{self.max_length:,}. Raise --max-length."
+            )
+        if self.mbr is not None and self.hypotheses > self.mbr:
+            raise MmcapError(f"n_best is {self.n_best:,}, but mbr draws only {self.mbr:,} samples.")
         if self.samples:
             if self.beam != 1:
                 raise MmcapError(
@@ -104,6 +144,26 @@ class DecodeOptions(DecodeConfig):
             raise MmcapError(
                 f"n_best is {self.n_best:,}, but the beam holds only {self.beam:,}. Raise --beam."
             )
+
+    def _check_groups(self) -> None:
+        if self.groups == 1:
+            if self.diversity is not None:
+                raise MmcapError("--diversity acts between the groups of a beam. Pass --groups.")
+            return
+        if self.beam % self.groups or self.groups > _MOST_GROUPS:
+            raise MmcapError(
+                f"groups is {self.groups:,}, but it must divide the beam width, {self.beam:,}, and "
+                f"be at most {_MOST_GROUPS}. Change --beam or --groups."
+            )
+        if self.require is not None:
+            raise MmcapError("--groups and --require each divide the beam. Pass only one of them.")
+        if self.diversity is None:
+            object.__setattr__(self, "diversity", 0.5)
+
+    @property
+    def has_wording(self) -> bool:
+        """Whether `prefix`, `require` or `forbid` is set, for which a search needs a vocabulary."""
+        return (self.prefix, self.require, self.forbid) != (None, None, None)
 
     @property
     def samples(self) -> bool:
@@ -132,7 +192,11 @@ class DecodeOptions(DecodeConfig):
         values = {name: getattr(self, name) for name in names}
         if not self.samples:
             values["length_penalty"] = f"{self.length_penalty:g}"
-        return "|".join(f"{name}:{value}" for name, value in values.items() if value is not None)
+        return "|".join(
+            f"{name}:{quote(str(value), safe=',+')}"
+            for name, value in values.items()
+            if value is not None
+        )
 
 
 def _is_tracer(value: Any) -> bool:

@@ -61,6 +61,7 @@ class DataConfig:
 @dataclass(frozen=True, config=STRICT)
 class TrainConfig:
     batch_size: Annotated[int, Field(ge=1, le=100_000)] = 100
+    accumulate: Annotated[int, Field(ge=1, le=10_000)] = 1
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: PositiveFloat = key(1e-3, in_step=False)
     warmup_steps: NonNegativeInt = key(0, in_step=False)
@@ -71,6 +72,8 @@ class TrainConfig:
     l2: NonNegativeFloat = 0.0
     weight_decay: NonNegativeFloat = 0.0
     label_smoothing: Share = 0.0
+    scheduled_sampling: Annotated[float, Field(ge=0, le=1)] = 0.0
+    scheduled_sampling_steps: Annotated[int, Field(ge=1, lt=2**31)] = 1
     average: Share | None = None
     self_critical: Annotated[int, Field(ge=2, le=10_000)] | None = None
     candidates: Literal["sampled", "beam"] = "sampled"

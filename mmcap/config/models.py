@@ -70,8 +70,18 @@ class TranslatorConfig(ModelConfig):
         return heads
 
 
+@dataclass(frozen=True)
+class TransformerConfig(TranslatorConfig):
+    """The keys of `Transformer`."""
+
+    kind: str = "transformer"
+    layers: _Depth = 4
+    feed_forward: Annotated[int, Field(ge=1, le=65_536)] | None = None
+
+
 KINDS: dict[str, type[ModelConfig]] = {
-    config.kind: config for config in (ElliottConfig, MatConfig, TranslatorConfig)
+    config.kind: config
+    for config in (ElliottConfig, MatConfig, TranslatorConfig, TransformerConfig)
 }
 
 

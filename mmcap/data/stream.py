@@ -61,8 +61,12 @@ def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
     """
     end: Any = object()
     context = copy_context()  # the other thread must see this one's `hosts.alone`
+
+    def make_next() -> Any:
+        return context.run(lambda: next(items, end))
+
     with ThreadPoolExecutor(1, "mmcap-prefetch") as worker:
-        coming = worker.submit(context.run, next, items, end)
+        coming = worker.submit(make_next)
         while (item := coming.result()) is not end:
-            coming = worker.submit(context.run, next, items, end)
+            coming = worker.submit(make_next)
             yield item

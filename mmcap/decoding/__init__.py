@@ -2,8 +2,9 @@
 
 from mmcap.decoding.decoder import Decoded, Precomputed, decode, precompute
 from mmcap.decoding.options import DecodeOptions
+from mmcap.decoding.problem import Hypotheses
 from mmcap.decoding.processors import Prefix
-from mmcap.decoding.searches import Hypotheses, search
+from mmcap.decoding.searches import search
 from mmcap.text.vocabulary import SpecialTokens
 
 __all__ = [

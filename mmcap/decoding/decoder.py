@@ -10,14 +10,15 @@ from jaxtyping import Array
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
 from mmcap.decoding.options import DecodeOptions
+from mmcap.decoding.problem import Step
 from mmcap.decoding.processors import Processor, Rows
 from mmcap.decoding.sampling import seeded_draws
-from mmcap.decoding.searches import Step, search
+from mmcap.decoding.searches import search
 from mmcap.kernels.precision import matmul_precision
 from mmcap.kernels.sharding import with_automatic_sharding
 from mmcap.models.base import Captioner, Params
 from mmcap.models.inputs import as_arrays
-from mmcap.text.vocabulary import BOS
+from mmcap.text.vocabulary import BOS, Vocabulary
 
 
 class Decoded(NamedTuple):
@@ -74,13 +75,13 @@ class _Member:
     def __init__(self, model: Captioner, params: Any, inputs: Any, max_length: int) -> None:
         if not isinstance(params, Precomputed):
             params = _with_tables(model, params)
-        self._model, self._variables = model, params._asdict()
+        self.model, self._variables = model, params._asdict()
         self.inputs = as_arrays(inputs)
         self._encoded = self._call("encode", self.inputs, False)
         self._memory, self.first_state = self._call("start_search", *self._encoded, max_length)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        return self._model.apply(self._variables, *arguments, method=method)
+        return self.model.apply(self._variables, *arguments, method=method)
 
     def step(self, state: Any, tokens: Array, position: Array, rows: Rows) -> tuple[Array, Any]:
         memory = jax.tree.map(lambda x: x[rows], self._memory)
@@ -135,6 +136,7 @@ def decode(
     processors: Sequence[Processor] = (),
     draws: Any = None,
     slots: int | None = None,
+    vocabulary: Vocabulary | None = None,
 ) -> Decoded:
     """Caption a batch. This is a pure function, to be run under `jax.jit`.
 
@@ -147,6 +149,7 @@ def decode(
         processors: Your own constraints, as in `search`.
         draws: Your own random numbers, as in `search`.
         slots: The number of images to advance at a time, as in `search`.
+        vocabulary: The model's vocabulary, for constraints on the text, as in `search`.
 
     >>> import jax, numpy as np
     >>> from mmcap import models
@@ -161,11 +164,19 @@ def decode(
     def run(shared: Any, batch: Any) -> Decoded:
         (params, options), (inputs, draws) = shared, batch
         members = _members(model, params, inputs, options)
+        if vocabulary is not None and len(vocabulary) != members[0].model.vocabulary_size:
+            raise MmcapError("the vocabulary is not the model's, since their sizes differ.")
         first, states = members[0], [member.first_state for member in members]
         if options.samples and draws is None and "index" in first.inputs:
             draws = seeded_draws(options, first.inputs["index"])
         tokens, scores = search(
-            _ensemble(members), states, options, processors=processors, draws=draws, slots=slots
+            _ensemble(members),
+            states,
+            options,
+            processors=processors,
+            draws=draws,
+            slots=slots,
+            vocabulary=vocabulary,
         )
         return Decoded(tokens, scores, first.attention(tokens[:, 0]) if options.attention else None)
 

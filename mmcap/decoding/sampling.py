@@ -19,7 +19,7 @@ Draws = Float[Array, "batch samples length 2"]
 
 def draws_shape(options: DecodeOptions) -> tuple[int, int, int]:
     """The uniform numbers that one image needs."""
-    return options.hypotheses, options.max_length, 2
+    return options.mbr or options.hypotheses, options.max_length, 2
 
 
 def seeded_draws(options: DecodeOptions, index: Int[Array, " batch"]) -> Draws:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from mmcap.text.vocabulary import EOS, Vocabulary
 _HYPOTHESES_AT_ONCE, _MOST_SLOTS = 240, 96
 # These bound a batch's memory: its hypotheses, the tokens that they hold, and its source tokens.
 _MOST_HYPOTHESES, _MOST_TOKENS, _MOST_SOURCE_TOKENS = 1 << 14, 1 << 22, 1 << 15
+_MOST_CACHED = 1 << 26  # numbers in the key-value caches of a batch
 
 _precompute = jax.jit(precompute, static_argnums=0)
 
@@ -57,17 +58,22 @@ class Caption:
 
 
 def _width(options: DecodeOptions) -> int:
-    """The number of hypotheses that the search keeps for each image."""
-    return max(options.beam, options.hypotheses)
+    """About the number of hypotheses that the search keeps for each image."""
+    banks = 1 if options.require is None else 1 + 2 * len(options.require.replace(",", " ").split())
+    return max(options.beam * banks, options.hypotheses, options.mbr or 1)
 
 
-@cache
-def _compiled(models: tuple[Captioner, ...]) -> Callable[[Any, Any], Any]:
+@lru_cache(64)
+def _compiled(
+    models: tuple[Captioner, ...], vocabulary: Vocabulary | None
+) -> Callable[[Any, Any], Any]:
     def run(shared: tuple[Any, DecodeOptions], batch: Any) -> Decoded:
         (params, options), (inputs, draws), slots = shared, batch, None
         if devices.on_cpu():
             slots = min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / _width(options)))
-        found = decode(models, params, inputs, options, draws=draws, slots=slots)
+        found = decode(
+            models, params, inputs, options, draws=draws, slots=slots, vocabulary=vocabulary
+        )
         if options.n_best or options.mean_logprob:
             return found
         # Without its scores, greedy search needs no softmax.
@@ -77,13 +83,13 @@ def _compiled(models: tuple[Captioner, ...]) -> Callable[[Any, Any], Any]:
 
 
 def searcher(
-    members: Sequence[Trained], options: DecodeOptions
+    members: Sequence[Trained], options: DecodeOptions, vocabulary: Vocabulary | None = None
 ) -> Callable[[Sequence[Arrays], np.ndarray | None], Any]:
     """A function from this host's inputs for each member, and any draws, to all hosts' results."""
     params = [_precompute(member.run.model, member.params) for member in members]
     # The program reads neither of these, so neither should make it compile again.
     options = replace(options, batch_size=1, seed=0 if options.samples else None)
-    compiled = _compiled(tuple(member.run.model for member in members))
+    compiled = _compiled(tuple(member.run.model for member in members), vocabulary)
     return lambda inputs, draws: compiled((params, options), (list(inputs), draws))
 
 
@@ -146,16 +152,22 @@ def note_cut_off(captions: Sequence[Caption], options: DecodeOptions) -> None:
         )
 
 
-def _batch_size(options: DecodeOptions, images: int) -> int:
-    hypotheses = min(_MOST_HYPOTHESES, _MOST_TOKENS // options.max_length)
+def _batch_size(members: Sequence[Member], options: DecodeOptions, images: int) -> int:
+    cached = sum(member.trained.run.model.cache_width for member in members)
+    tokens = min(_MOST_TOKENS, _MOST_CACHED // max(1, cached))
+    hypotheses = min(_MOST_HYPOTHESES, tokens // options.max_length)
     rows = min(options.batch_size, max(1, hypotheses // _width(options)))
     return min(devices.padded_rows(rows), devices.common_rows(images))
 
 
 def caption_all(members: Sequence[Member], options: DecodeOptions) -> list[Caption]:
-    (trained, first), search = members[0], searcher([one.trained for one in members], options)
+    trained, first = members[0]
+    # A program that reads no vocabulary is shared by all runs of the same size.
+    reads_text = options.has_wording or (options.samples and trained.run.config.data.subwords)
+    vocabulary = trained.run.vocabulary if reads_text else None
+    search = searcher([one.trained for one in members], options, vocabulary)
     lengths = np.max([member.inputs.source_lengths for member in members], axis=0)
-    size, items = _batch_size(options, len(lengths)), first.items * first.task.sees
+    size, items = _batch_size(members, options, len(lengths)), first.items * first.task.sees
     budget = _MOST_SOURCE_TOKENS if lengths.any() else np.iinfo(np.int64).max
 
     def build(rows: np.ndarray, words: int) -> tuple[np.ndarray, list[Arrays], np.ndarray | None]:

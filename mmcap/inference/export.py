@@ -81,7 +81,9 @@ def _serialised(
     def best(given: dict[str, Array]) -> Any:
         with matmul_precision("float32"):  # of a source model, as in `last_states`
             inputs = _inputs(run, task.lang, given)
-        found = decode(run.model, _constants(run, checkpoint), inputs, options)
+        found = decode(
+            run.model, _constants(run, checkpoint), inputs, options, vocabulary=run.vocabulary
+        )
         if scores:
             return {"tokens": found.tokens[:, 0], "scores": found.scores[:, 0]}
         return found.tokens[:, 0]

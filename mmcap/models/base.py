@@ -147,6 +147,11 @@ class Captioner(nn.Module):
         """Whether `teacher_force` returns attention weights."""
         return False
 
+    @property
+    def cache_width(self) -> int:
+        """The numbers that a search's state holds for each token. Commands size batches by it."""
+        return 0
+
     def encode(self, inputs: Inputs, train: bool) -> tuple[Memory, State]:
         """Read the image or the source sentence. Return a memory and the decoder's first state."""
         raise NotImplementedError

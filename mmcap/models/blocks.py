@@ -1,4 +1,4 @@
-"""The translator's blocks. Each normalises its input first, and is used as a residual branch."""
+"""The blocks of the translator and the Transformer. Each is a residual branch with a norm first."""
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,15 @@ from mmcap.models.layers import Carry, Linear, RnnLayer
 
 
 class FeedForward(nn.Module):
-    """W_2 relu(W_1 norm(x)), twice as wide inside."""
+    """W_2 relu(W_1 norm(x)). It is twice as wide inside, unless `width` is set."""
 
     bfloat16: bool = False
+    width: int | None = None
 
     @nn.compact
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        inner = Linear(2 * x.shape[-1], self.bfloat16, name="up")(nn.LayerNorm(name="norm")(x))
+        width = self.width or 2 * x.shape[-1]
+        inner = Linear(width, self.bfloat16, name="up")(nn.LayerNorm(name="norm")(x))
         return Linear(x.shape[-1], self.bfloat16, name="down")(jax.nn.relu(inner))
 
 
@@ -75,6 +77,11 @@ class DecoderLstm(nn.Module):
         return self.out(carry[0]), carry
 
 
+def softmax_over(scores: Array, seen: Array) -> Array:
+    """The softmax over the last axis where `seen` is true. If it never is, the result is zero."""
+    return jax.nn.softmax(jnp.where(seen, scores, IMPOSSIBLE)) * seen
+
+
 class CrossAttention(nn.Module):
     """Scaled dot-product attention with several heads. With nothing present, it gives zeros."""
 
@@ -99,12 +106,12 @@ class CrossAttention(nn.Module):
         self,
         x: Float[Array, "batch queries hidden"],
         memory: tuple[Array, Array],
-        present: Bool[Array, "batch items"],
+        seen: Bool[Array, "#batch #queries items"],
     ) -> tuple[Float[Array, "batch queries hidden"], Float[Array, "batch queries items"]]:
         """The result, and the mean of the heads' weights."""
-        (keys, values), seen = memory, present[:, None, None]
+        keys, values = memory
         queries = self._by_head(self.query(self.norm(x))) / keys.shape[-1] ** 0.5
         scores = jnp.einsum("bhqd,bhid->bhqi", queries, keys)
-        weights = jax.nn.softmax(jnp.where(seen, scores, IMPOSSIBLE)) * seen
+        weights = softmax_over(scores, seen[:, None])
         context = weighted_sum(weights, values)
         return self.out(context.swapaxes(1, 2).reshape(x.shape)), weights.mean(axis=1)

@@ -82,12 +82,17 @@ class Translator(Captioner):
         small = nn.initializers.normal(hidden**-0.5)
         self.embedding = self.param("embedding", small, (self.vocabulary_size, hidden))
         self.languages = self.param(BY_LANGUAGE, small, (self.language_count, hidden))
-        self.encoder = [Bidirectional(bfloat16) for _ in layers]
         self.project_image, self.project_objects = self.linear(), self.linear()
-        self.recurrence = [DecoderLstm(hidden, bfloat16) for _ in layers]
         self.attention = [CrossAttention(hidden, self.heads, bfloat16) for _ in layers]
-        self.refine, self.finish = FeedForward(bfloat16), FeedForward(bfloat16)
+        self.refine = FeedForward(bfloat16)
         self.words_norm, self.features_norm, self.output_norm = (nn.LayerNorm() for _ in range(3))
+        self._set_up_layers()
+
+    def _set_up_layers(self) -> None:
+        """The layers that the Transformer replaces."""
+        self.encoder = [Bidirectional(self.bfloat16) for _ in range(self.layers)]
+        self.recurrence = [DecoderLstm(self.hidden, self.bfloat16) for _ in range(self.layers)]
+        self.finish = FeedForward(self.bfloat16)
 
     def _scaled(self, tokens: Array) -> Array:
         return self.embed(tokens) * self.hidden**0.5
@@ -121,8 +126,8 @@ class Translator(Captioner):
         language = inputs.get("language", jnp.zeros(batch_size(inputs), jnp.int32))
         return jnp.take(self.languages, language, axis=0) * self.hidden**0.5
 
-    def encode(self, inputs: Inputs, train: bool) -> tuple[Memory, State]:
-        """The memory holds each layer's keys and values, and the state each layer's (h, c)."""
+    def _items(self, inputs: Inputs, train: bool) -> Items:
+        """The encoded features and then the words, of those that the batch has."""
         given, parts = self.reads & inputs.keys(), []
         if given & FEATURES:
             parts.append(self._features(inputs, train))
@@ -131,14 +136,22 @@ class Translator(Captioner):
         if not parts:
             require(inputs, sorted(self.reads - {"language"}))
         items, present = (jnp.concatenate(part, axis=1) for part in zip(*parts, strict=True))
-        shares = present / jnp.maximum(present.sum(axis=1, keepdims=True), 1)
-        summary = self.drop((items * shares[..., None]).sum(axis=1), train)
-        memory = {
+        return items, present
+
+    def _memory(self, inputs: Inputs, items: Array, present: Array) -> Memory:
+        return {
             "layers": [layer.keys_and_values(items) for layer in self.attention],
             "present": present,
             "language": self._language(inputs),
         }
-        return memory, [layer.start(summary) for layer in self.recurrence]
+
+    def encode(self, inputs: Inputs, train: bool) -> tuple[Memory, State]:
+        """The memory holds each layer's keys and values, and the state each layer's (h, c)."""
+        items, present = self._items(inputs, train)
+        shares = present / jnp.maximum(present.sum(axis=1, keepdims=True), 1)
+        summary = self.drop((items * shares[..., None]).sum(axis=1), train)
+        state = [layer.start(summary) for layer in self.recurrence]
+        return self._memory(inputs, items, present), state
 
     def _output(self, x: Array, train: bool) -> Array:
         return self.output_norm(x + self.drop(self.finish(x), train))
@@ -151,7 +164,7 @@ class Translator(Captioner):
         for depth, carry in enumerate(state):
             x += self.drop(self.recurrence[depth].scan(x, carry), train)
             context, weights = self.attention[depth](
-                x.swapaxes(0, 1), memory["layers"][depth], memory["present"]
+                x.swapaxes(0, 1), memory["layers"][depth], memory["present"][:, None]
             )
             x += self.drop(context.swapaxes(0, 1), train)
         return self._output(x, train).swapaxes(0, 1), weights
@@ -167,7 +180,9 @@ class Translator(Captioner):
         for depth, carry in enumerate(state):
             change, carry = self.recurrence[depth].step(x, carry)
             x += change
-            context, _ = self.attention[depth](x, memory["layers"][depth], memory["present"])
+            context, _ = self.attention[depth](
+                x, memory["layers"][depth], memory["present"][:, None]
+            )
             x += context
             carries.append(carry)
         return self._output(x, False), carries

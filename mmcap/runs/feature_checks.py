@@ -74,10 +74,10 @@ def check_features(run: Run, split: Split, inputs: frozenset[str]) -> None:
     else:
         differ = bool(ours and theirs and ours.casefold() != theirs.casefold())
     if widths and differ:
+        otherwise = " with other weights or sizes" if ours == theirs else ""
         raise MmcapError(
             f"{run.path} was trained on features from {ours}, and those of {split.data.path} "
-            f"are from {theirs}{' with other weights' * (ours == theirs)}. Use features from the "
-            "same extractor."
+            f"are from {theirs}{otherwise}. Use features from the same extractor."
         )
     if split.data.fingerprint != run.fingerprint and not (run.recipe and origin.recipe):
         _compare_statistics(run, split, inputs)

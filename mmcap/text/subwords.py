@@ -75,6 +75,10 @@ class Subwords(Vocabulary):
     def __contains__(self, word: object) -> bool:
         return True
 
+    def byte_of(self, token: int) -> int | None:
+        """The byte that a token stands for, or None if it is a piece of text."""
+        return int(self.tokens[token][1:-1], 16) if self._pieces.is_byte(token) else None
+
     def encode(self, caption: str) -> list[int]:
         """Turn one caption into token ids. The text "<unk>", a masked word, becomes one token."""
         check_caption(caption)

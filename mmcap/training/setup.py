@@ -84,6 +84,11 @@ def _check_self_critical(config: Config, parent: Run | None) -> None:
             "label smoothing corrupts the gradient of self-critical training. "
             "Set train.label_smoothing=0."
         )
+    if config.train.scheduled_sampling:
+        raise MmcapError(
+            "self-critical training reads the model's own tokens already. "
+            "Set train.scheduled_sampling=0."
+        )
     if config.train.halve_below is not None:
         raise MmcapError(
             "train.halve_below follows the training loss, which does not fall in self-critical "

@@ -17,6 +17,7 @@ from mmcap.kernels.precision import matmul_precision
 from mmcap.models.base import Captioner, Params
 from mmcap.models.registry import initial_params
 from mmcap.runs.run import Run
+from mmcap.training.scheduled_sampling import mixed_tokens
 
 
 class TrainState(NamedTuple):
@@ -55,7 +56,7 @@ def _matrices(params: Params) -> Params:
 
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
     """The direction of the update. The step multiplies it by the learning rate."""
-    return optax.chain(
+    direction = optax.chain(
         optax.add_decayed_weights(2 * config.l2) if config.l2 else optax.identity(),
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         # The constant schedule gives SGD a step count, so that there is a state to save.
@@ -66,6 +67,9 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
         if config.weight_decay
         else optax.identity(),
     )
+    if config.accumulate == 1:
+        return direction
+    return optax.MultiSteps(direction, config.accumulate).gradient_transformation()
 
 
 @cache
@@ -111,6 +115,10 @@ def make_update(
     def update(state: TrainState, settings: Settings, batch: Arrays) -> TrainState:
         key = devices.own_key(jax.random.fold_in(jax.random.key(settings.seed), state.step))
         with matmul_precision(config.precision):
+            if config.scheduled_sampling:
+                key, own = jax.random.split(key)
+                tokens: Any = mixed_tokens(model, config, state.params, batch, state.step, own)
+                batch = batch | {"tokens": tokens}
             loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
         direction, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
         params = jax.tree.map(lambda p, d: p - settings.learning_rate * d, state.params, direction)

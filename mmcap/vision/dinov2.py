@@ -69,6 +69,11 @@ def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
     config = published.config
     if config.get("use_swiglu_ffn") or config.get("hidden_act", "gelu") != "gelu":
         raise MmcapError(f"{published.name} has no GELU layers. Use DINOv2 small, base or large.")
+    if size % config["patch_size"]:
+        raise MmcapError(
+            f"{published.name} reads patches of {config['patch_size']} pixels, so --size must be a "
+            f"multiple of that, unlike {size}."
+        )
     tensors = {name.removeprefix("dinov2."): x for name, x in published.tensors.items()}
     embeddings, side = under(tensors, "embeddings"), size // config["patch_size"]
     positions = embeddings["position_embeddings"]

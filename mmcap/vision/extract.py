@@ -207,6 +207,8 @@ def extract(
     boxes: PathLike | None = None,
     threshold: float = 0.5,
     max_objects: int = 7,
+    size: int = 224,
+    detector_size: int = 320,
     encoding: str | None = None,
     shard: str | None = None,
     overwrite: bool = False,
@@ -222,6 +224,8 @@ def extract(
         boxes: COCO JSON with the objects' boxes, in place of a detector.
         threshold: The score that an object must exceed.
         max_objects: The most objects to keep for one photograph.
+        size: The side of the square that the backbone sees, in pixels.
+        detector_size: The same for the detector, which sees the backbone's square resampled.
         encoding: The encoding of `boxes`, if it is not Unicode.
         shard: "K/N", to do only part K of N, with K from 1 to N. All parts take the same `out`, and
             the last to finish joins them.
@@ -242,9 +246,9 @@ def extract(
         raise MmcapError("--detector and --boxes both give the objects. Pass one.")
     folder, out, file = Path(photos), Path(out), Path(boxes) if boxes else None
     given = {"backbone": str(backbone), "detector": detector and str(detector)}
-    recipe = validate(
-        Recipe, given | {"threshold": threshold, "max_objects": max_objects}, "extract"
-    )
+    limits = {"threshold": threshold, "max_objects": max_objects}
+    sizes = {"size": size, "detector_size": detector_size}
+    recipe = validate(Recipe, given | limits | sizes, "extract")
     own, before = own_shard(shard), _output_snapshots(out)
     _check_out(out, overwrite)
     failed: dict[str, str] = {}

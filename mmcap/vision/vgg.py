@@ -3,6 +3,7 @@
 import jax
 from flax import linen as nn
 
+from mmcap.base.errors import MmcapError
 from mmcap.kernels.matmul import in_memory
 from mmcap.vision.convert import Tree, dense
 from mmcap.vision.layers import Convolution, Dense, Features, Pixels
@@ -26,6 +27,8 @@ class Vgg16(nn.Module):
 
 def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
     """timm stores fc6 and fc7 as convolutions."""
+    if size != 224:
+        raise MmcapError("VGG-16's last layers fit only 224 pixels. Leave out --size.")
     names = {f"conv{place}": f"features.{place}" for stage in STAGES for place in stage}
     names |= {"fc6": "pre_logits.fc1", "fc7": "pre_logits.fc2"}
     return Vgg16(), {ours: dense(published.tensors, theirs) for ours, theirs in names.items()}

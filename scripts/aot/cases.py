@@ -9,6 +9,7 @@ MODELS = {
     "mat/mat": (8791, 2048),
     "translator/text": (6000, 384),
     "translator/captioner": (5000, 384),
+    "transformer/tiny": (10_000, 384),
 }
 NETWORKS = ("dinov2", "resnet", "vgg16", "detr")
 # Each program's models and precisions.

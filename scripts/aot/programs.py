@@ -26,7 +26,11 @@ from mmcap.vision import networks
 from mmcap.vision.published import fetch
 
 _STEPS, _OBJECTS, _PHOTOGRAPHS, _TABLE_ROWS = 14, 7, 64, 100_000
-_SEARCHES = {"greedy": {"beam": 1}, "beam": {}, "sample": {"top_k": 40, "no_repeat": 3}}
+_SEARCHES = {
+    "greedy": {"beam": 1},
+    "beam": {},
+    "sample": {"top_k": 40, "top_p": 0.9, "no_repeat": 3},
+}
 
 
 class Program(NamedTuple):
