@@ -68,8 +68,8 @@ def configure() -> None:
 
     It turns on JAX's compilation cache, tells glibc to keep freed memory if JAX runs on a CPU,
     and joins the hosts that `MMCAP_COORDINATOR` names. If `JAX_PLATFORMS` names an accelerator,
-    it starts that, so a program that calls `jax.distributed.initialize` must do so first. Calling
-    it again does no harm.
+    it initialises that backend, so call any `jax.distributed.initialize` before it. Calling
+    `configure` again does no harm.
 
     >>> import jax
     >>> configure()

@@ -197,7 +197,7 @@ class Dataset:
         """Yield every caption of a split once, in shuffled batches for training.
 
         A batch holds captions of similar length, so there are up to 16 shapes. Every batch has
-        `batch_size` rows, and those that only fill one up have weight 0. The same `seed` and
+        `batch_size` rows, and any padding rows have weight 0. The same `seed` and
         `epoch` give the same batches.
 
         >>> dataset = Dataset("data")

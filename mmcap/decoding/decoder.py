@@ -37,7 +37,7 @@ class Decoded(NamedTuple):
 
 
 class Precomputed(NamedTuple):
-    """Parameters together with the tables that a search derives from them."""
+    """Parameters together with the tables that `precompute` has computed from them."""
 
     params: Params
     tables: Any
@@ -52,10 +52,11 @@ def _with_tables(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
 
 @checked
 def precompute(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
-    """Derive the search's tables once. Pass the result to `decode` in place of the parameters.
+    """Compute once what depends only on the weights. Pass it to `decode` as the parameters.
 
-    Otherwise `decode` derives them for every batch, which matters when batches are small. They
-    are computed in float32 on every device, so they serve a search of any `precision`.
+    An example is each embedding multiplied by the LSTM's input matrix. Otherwise `decode` computes
+    these tables for every batch, which matters when batches are small. They are computed in
+    float32 on every device, so they serve a search of any `precision`.
 
     >>> import jax, numpy as np
     >>> from mmcap import models
@@ -148,7 +149,7 @@ def decode(
         options: How to decode.
         processors: Your own constraints, as in `search`.
         draws: Your own random numbers, as in `search`.
-        slots: The number of images to advance at a time, as in `search`.
+        slots: The number of images to decode at a time, as in `search`.
         vocabulary: The model's vocabulary, for constraints on the text, as in `search`.
 
     >>> import jax, numpy as np

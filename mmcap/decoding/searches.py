@@ -112,14 +112,14 @@ def search(
             the shape (rows, hypotheses, vocabulary). `position` and `rows` are as in `Prefix`.
         state: The first state, as arrays with a row for each image.
         options: How to decode.
-        special: The ids of the special tokens. Only EOS is ever written.
+        special: The ids of the special tokens. Of these, the search can write only EOS.
         processors: Functions from `(logits, prefix)` to logits, which run before those of the
             options. Set a logit to -inf to rule its token out. Never raise one in a beam search,
             whose stopping rule relies on scores that only fall.
-        draws: For sampling, uniform numbers of shape (batch, samples, max_length, 2), in place of
-            those from `options.seed`.
-        slots: Advance only this many images at a time. The result is the same. On a CPU,
-            240 / beam slots, and at most 96, are faster than the whole batch.
+        draws: Two uniform numbers in [0, 1) for each sampled token, of shape (batch, samples,
+            max_length, 2), in place of those from `options.seed`.
+        slots: Decode at most this many images at a time. The result is the same. On a CPU,
+            `min(96, 240 // beam)` is faster than decoding the whole batch at once.
         vocabulary: Needed for the options `prefix`, `require` and `forbid`. With a vocabulary of
             subwords, sampling also never writes an incomplete UTF-8 character.
 

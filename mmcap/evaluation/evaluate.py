@@ -134,8 +134,8 @@ def evaluate(
         out: A file to write the captions to, as in `generate`.
         per_image: A JSON file to write each image's scores to.
         checkpoint: "best", "last" or an epoch. "all" scores every epoch that the run has kept.
-        overwrite: Whether those two files may exist.
-        options: The fields of `DecodeOptions`. Those that are None come from the run's config.
+        overwrite: Whether to replace those two files if they exist.
+        options: `beam` and the later arguments, as in `DecodeOptions`. None means the run's own.
 
     Returns:
         The scores, as `mmcap.metrics.score` returns them. For `checkpoint="all"`, a list of

@@ -102,7 +102,7 @@ def score(
         idf: A data set whose training split gives CIDEr its n-gram weights.
         paraphrases: A paraphrase table for METEOR.
         per_image: A JSON file to write each image's scores to.
-        overwrite: Whether that file may exist.
+        overwrite: Whether to replace that file if it exists.
 
     Returns:
         The scores, as `mmcap.metrics.score` returns them.

@@ -81,13 +81,13 @@ def caption(
         photos: A photograph or a folder, or a list of them.
         model: A shipped model's name or a run's folder. A list of them is an ensemble.
         backbone: A folder with the backbone's weights, as in `load`.
-        detector: A folder with the detector's weights, as in `load`.
+        detector: A folder with the detector's weights, or its name if the run records none.
         pictures: A folder for pictures that show the box which each word attended to most.
         out: A .jsonl or .csv file. Rows are written as they are done, and the same call resumes an
             unfinished file. In a distributed job, each host adds its shard to the name.
         shard: "K/N", to caption only part K of N, with K from 1 to N.
         checkpoint: "best", "last" or an epoch.
-        overwrite: Whether those pictures, or another job's `out`, may exist.
+        overwrite: Whether to replace existing pictures, or an `out` written with other inputs.
         options: `lang`, `source` and the decoding options, as in `Model.caption`.
 
     Returns:

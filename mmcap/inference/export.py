@@ -113,7 +113,7 @@ def export(
         checkpoint: "best", "last" or an epoch.
         scores: Whether the artifact returns a dict of the "tokens" and their "scores", in place of
             the tokens alone. A score is log-probability / length ** length_penalty.
-        options: The search's fields of `DecodeOptions`. They are fixed in the artifact.
+        options: `beam` and the later arguments, as in `DecodeOptions`. The artifact fixes them.
 
     Returns:
         The content of `export.json`: the inputs' shapes, the tokens and every decoding option.

@@ -43,8 +43,8 @@ def generate(
         sources: A text file with a new source sentence for each image.
         encoding: The encoding of the text file, if it is not Unicode.
         checkpoint: "best", "last" or an epoch.
-        overwrite: Whether `out` may exist.
-        options: The fields of `DecodeOptions`. Those that are None come from the run's config.
+        overwrite: Whether to replace an existing `out`.
+        options: `beam` and the later arguments, as in `DecodeOptions`. None means the run's own.
 
     Returns:
         A dict for each image, in the split's order, with its "image_id" and "caption". `n_best`

@@ -289,7 +289,7 @@ class Model:
         Args:
             images: One image or a list of them. An image is a path, a PIL image, a feature vector,
                 or a dict with the vector as "image" and a matrix of "objects", best first. A
-                matrix alone is a vector for each of several images.
+                2-D array is read as one feature vector in each row, for different images.
             options: `lang` is the language to write. `source` is a sentence to translate, for all
                 images or for each. `batch_size` is the most images to decode at once. The other
                 fields of `DecodeOptions` apply too.

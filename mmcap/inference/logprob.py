@@ -49,7 +49,7 @@ def logprob(
         without: "image" or "source", to withhold that input from a model that reads both.
         encoding: The encoding of the text file, if it is not Unicode.
         checkpoint: "best", "last" or an epoch.
-        overwrite: Whether `out` may exist.
+        overwrite: Whether to replace an existing `out`.
 
     Returns:
         A dict for each caption, with its "logprob", its "tokens" including EOS, their

@@ -105,8 +105,8 @@ def translate(
         lang: The language to write, if the model knows several.
         encoding: The encoding of the text file, if it is not Unicode.
         checkpoint: "best", "last" or an epoch.
-        overwrite: Whether `out` may exist.
-        options: The fields of `DecodeOptions`. Those that are None come from the run's config.
+        overwrite: Whether to replace an existing `out`.
+        options: `beam` and the later arguments, as in `DecodeOptions`. None means the run's own.
 
     Returns:
         The translations. For a .jsonl or .csv file, the numbers of its "rows" and of those that

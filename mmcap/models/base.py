@@ -180,7 +180,7 @@ class Captioner(nn.Module):
         raise NotImplementedError
 
     def word_table(self) -> Array | None:
-        """A row for each token, computed once before a search, which `step` can `look_up`."""
+        """Any vector for each token that `step` needs. It is computed once, for `look_up`."""
         return None
 
     # What a subclass can use.

@@ -107,7 +107,7 @@ def report(
         runs: Runs, shipped models' names, studies or files of captions. Seeds of one system are
             given as in `compare`: by a dict, or by strings such as "ours=work/seed0".
         out: The HTML file to write.
-        split: The split to decode. Files with image ids and no run beside them pick their own.
+        split: The split to decode. If only files of captions are given, their ids choose it.
         data: A data set other than that of the first run.
         references: For a report on files alone, their references, as in `score`.
         encoding: The encoding of the files that are not Unicode, such as "cp1250".
@@ -122,7 +122,7 @@ def report(
         seed: The seed that picks the images to show.
         assets: A folder for the figures, as SVG and PDF, and the tables, as CSV and LaTeX.
         checkpoint: "best", "last" or an epoch.
-        overwrite: Whether `out` and `assets` may exist.
+        overwrite: Whether to replace an existing `out` and `assets`.
 
     Returns:
         Each language's tables, as rows of text. "corrected" has the p-values that allow for seeds

@@ -29,7 +29,7 @@ class SpecialTokens(NamedTuple):
 
     @property
     def never_written(self) -> tuple[int, ...]:
-        """The ids that a search must not choose. One that also ends the sentence is allowed."""
+        """The ids of `pad`, `bos` and `unk`, except any that is also the id of `eos`."""
         return tuple(token for token in (self.pad, self.bos, self.unk) if token != self.eos)
 
 

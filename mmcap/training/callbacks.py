@@ -20,7 +20,7 @@ class Callback:
     """
 
     def on_step(self, run: Path, metrics: dict[str, Any]) -> None:
-        """Called every `train.log_every` steps, and for the steps that are left before a save.
+        """Called every `train.log_every` steps, and before a checkpoint for any steps since.
 
         The device already works on later steps, so a quick callback does not hold it up.
 
