@@ -8,6 +8,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from cluster import hosts_running
 from helpers import ROOT, random_model
 
 from mmcap.base import compile_cache
@@ -138,3 +139,12 @@ def test_nothing_is_written_to_a_cache_that_cannot_take_it(settings, tmp_path):
     compile_cache.turn_on()
     assert settings["jax_persistent_cache_min_compile_time_secs"] == float("inf")
     assert settings["jax_persistent_cache_enable_xla_caches"] == "none"
+
+
+@pytest.mark.parametrize(("folders", "is_on"), [("aa", True), ("ab", False)])
+def test_hosts_use_the_cache_only_if_they_share_it(folders, is_on, tmp_path):
+    program = "import jax, mmcap; mmcap.configure(); print(jax.config.jax_enable_compilation_cache)"
+    environments = [{"JAX_COMPILATION_CACHE_DIR": str(tmp_path / name)} for name in folders]
+    with hosts_running(program, [], tmp_path, environments) as hosts:
+        assert [host.stdout.read().split()[-1] for host in hosts] == [str(is_on)] * 2
+    assert ("cache is off" in (tmp_path / "log0").read_text()) != is_on

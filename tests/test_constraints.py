@@ -295,3 +295,22 @@ def test_the_commands_and_an_export_take_constraints(trained, data, tmp_path):
     dataset = mmcap.data.Dataset(data, normalize=False)
     rows = exported.call({"image": next(dataset.inputs("test"))["image"]})
     assert list(map(mmcap.load(run).vocabulary.decode, rows)) == captions
+
+
+def test_options_that_leave_no_token_are_an_error(trained):
+    with pytest.raises(MmcapError, match="allow no token"):
+        mmcap.generate(trained("elliott/mlm"), "val", prefix="ein hund ein hund", no_repeat=2)
+
+
+def test_a_decomposed_word_is_the_same_word(pieces):
+    assert not accepts(wording(pieces, None, (), ("la\u0308uft",)), pieces.encode("läuft")[:-1])
+
+
+def test_a_diverse_search_does_not_depend_on_the_other_images():
+    setup, how = small("elliott/mlm"), DecodeOptions(beam=4, groups=2, n_best=4, max_length=6)
+    whole, singly = (
+        jax.jit(partial(decode, setup[0], slots=n))(*setup[1:], how) for n in (None, 1)
+    )
+    real = np.isfinite(whole.scores)
+    assert_array_equal(real, np.isfinite(singly.scores))
+    assert_array_equal(whole.tokens[real], singly.tokens[real])

@@ -193,3 +193,7 @@ def test_the_next_item_is_made_while_one_is_used_and_its_error_arrives():
     assert second_begun.wait(60)
     with pytest.raises(MmcapError, match="unreadable"):
         next(stream)
+
+
+def test_tasks_with_different_inputs_share_the_four_shapes():
+    assert len(Feed(random_parts()[:2], NOISY, 0, most_shapes=4).layouts) == 4

@@ -123,7 +123,7 @@ def test_a_version_3_run_decodes_and_resumes_whole_or_averaged(tmp_path, capsys)
 def test_a_version_1_batch_job_resumes(tmp_path, capsys):
     out = shutil.copytree(FROZEN / "batch_job", tmp_path / "copy") / "out.jsonl"
     expected = json.loads((SECOND / "expected.json").read_text())
-    assert mmcap.translate(expected["sources"], out, model=SECOND / "packed")["rows"] == 4
+    mmcap.translate(expected["sources"], out, model=SECOND / "packed")
     assert "already has 2 rows" in capsys.readouterr().err
     rows = map(json.loads, out.read_text().splitlines())
     assert [row["translation"] for row in rows] == expected["translations"]

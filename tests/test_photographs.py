@@ -248,17 +248,17 @@ def test_a_killed_caption_job_resumes_without_a_gap_or_a_repeat(
         "rows": 25,
         "failed": 1,
     }
-    out, describe, seen = tmp_path / f"out{suffix}", mmcap.Model.describe, []
+    out, describe, seen = tmp_path / f"out{suffix}", mmcap.Model._describe_all, []
 
-    def dying(self, names, **options):
+    def dying(self, names, first, **options):
         seen.append(len(names))
         if len(seen) == 3:
             with out.open("ab") as file:
                 file.write(b"half a r")
             raise KeyboardInterrupt
-        return describe(self, names, **options)
+        return describe(self, names, first, **options)
 
-    monkeypatch.setattr(mmcap.Model, "describe", dying)
+    monkeypatch.setattr(mmcap.Model, "_describe_all", dying)
     with pytest.raises(KeyboardInterrupt):
         job(out=out)
     with pytest.raises(MmcapError, match="other inputs, weights or options"):
@@ -340,3 +340,52 @@ def test_the_hosts_of_a_job_share_the_photographs(root, tmp_path):
     expected = [(str(x), f"a {x.parent.name} wall") for x in sorted((root / "photos").glob("*/*"))]
     assert [(row["image"], row["caption"]) for row in rows] == expected
     assert_array_equal(*(np.load(x / "features.npy") for x in (tmp_path / "f", root / "features")))
+
+
+def test_overwriting_captions_again_and_a_typo_loses_nothing(root, tmp_path):
+    photos, out = shutil.copytree(root / "photos/red", tmp_path / "photos"), tmp_path / "c.jsonl"
+    job = partial(mmcap.caption, photos, model=root / "run", out=out)
+    (photos / "z.png").write_bytes(b"junk")
+    assert job()["failed"] == 1
+    before = out.read_bytes()
+    with pytest.raises(MmcapError, match="not 'fr'"):
+        job(overwrite=True, lang="fr")
+    assert out.read_bytes() == before
+    shutil.copy(next((root / "photos/blue").iterdir()), photos / "z.png")
+    assert (job()["failed"], job(overwrite=True)["failed"]) == (1, 0)
+
+
+def test_samples_do_not_depend_on_chunks_or_shards(root, tmp_path, monkeypatch):
+    job = partial(mmcap.caption, root / "photos", model=root / "run", temperature=3.0)
+    expected = [one["caption"] for one in job()]
+    monkeypatch.setattr("mmcap.inference.caption._CHUNK", 8)
+    job(out=tmp_path / "c.jsonl", shard="2/2")
+    assert [row["caption"] for row in rows_of(tmp_path / "c.jsonl")] == expected[12:]
+    assert expected[:8] != expected[12:20]
+
+
+def test_a_packed_run_names_no_folder_and_still_takes_its_networks(root, model, tmp_path):
+    mmcap.pack(root / "run", tmp_path)
+    assert not any(str(root).encode() in content for content in contents(tmp_path).values())
+    packed = mmcap.load(tmp_path, backbone=root / "backbone", detector=root / "detector")
+    photo = next((root / "photos/red").iterdir())
+    assert packed.caption(photo) == model.caption(photo)
+
+
+def test_a_run_on_objects_alone_captions_by_their_mean(root, tmp_path, capsys):
+    objects = root / "features/objects.npz"
+    mmcap.prepare("table", root / "captions.csv", tmp_path / "data", objects=objects)
+    keys = TINY | {"train.batch_size": 4, "train.max_epochs": 2, "train.select": "perplexity"}
+    mmcap.train("elliott/mlm", tmp_path / "data", tmp_path / "run", keys)
+    first, loaded = (
+        mmcap.generate(tmp_path / "run", "val", n_best=1)[0],
+        mmcap.load(tmp_path / "run"),
+    )
+    stored = np.load(objects)
+    own = stored["features"][stored["image_id"] == first["image_id"]]
+    for given in (root / "photos" / first["image_id"], {"image": own[0] * 0, "objects": own}):
+        score = loaded.describe(given, n_best=1)[0]["n_best"][0]["score"]
+        assert score == pytest.approx(first["n_best"][0]["score"], rel=1e-3)
+    assert "mean of each image's objects" not in capsys.readouterr().err
+    loaded.caption(own[0])
+    assert "mean of each image's objects" in capsys.readouterr().err

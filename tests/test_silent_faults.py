@@ -250,3 +250,27 @@ def test_a_bad_value_in_a_base_config_names_that_file(data, tmp_path):
     write(tmp_path / "mine.yaml", "base: base.yaml")
     with pytest.raises(MmcapError, match=r"base\.yaml: model\.hidden is 0"):
         mmcap.train(tmp_path / "mine.yaml", data, tmp_path / "run")
+
+
+def test_a_photograph_is_recognised_in_any_folder_if_its_number_is_long():
+    names = ["2513260012_03d33305cf.jpg", "Images/2513260012_03d33305cf.jpg", "f/2513260012.jpg"]
+    assert len(set(hashes_of(names))) == 1
+    assert len(set(hashes_of(["train/7.png", "test/7.png"]))) == 2
+
+
+def test_a_damaged_data_set_can_be_prepared_again(scenes, data, tmp_path):
+    own = shutil.copytree(data, tmp_path / "data")
+    (own / "image.npy").write_bytes(b"cut")
+    mmcap.prepare("multi30k", scenes, own, features=scenes, overwrite=True)
+    assert len(Store(own).arrays["image"]) == 641
+
+
+def test_inspect_says_that_it_cannot_check_an_old_runs_vocabulary():
+    frozen = ROOT / "tests/frozen/v1"
+    found = mmcap.inspect(frozen / "study/runs/all-mat-seed0", data=frozen / "data")
+    assert "vocabulary cannot be checked" in found["warnings"][0]
+
+
+def test_accumulating_more_than_an_epoch_is_refused(data, tmp_path):
+    with pytest.raises(MmcapError, match="only 24 batches"):
+        mmcap.train("elliott/mlm", data, tmp_path, BRIEF | {"train.accumulate": 25})

@@ -113,13 +113,24 @@ def test_translate_writes_rows_that_it_can_resume(run, data, tmp_path, monkeypat
     sentences, out = [*truth(data, "en")[:2], "", "a" * 6000, "=A dog."], tmp_path / "out.csv"
     source = write(tmp_path / "in.txt", sentences)
     for _ in range(2):
-        with pytest.raises(MmcapError, match="1 of the rows"):
+        with pytest.raises(MmcapError, match="1 of the 5 rows"):
             invoke("translate", source, "--model", run, "--out", out)
     rows = list(csv.DictReader(out.read_text(encoding="utf-8").splitlines()))
     assert [row["line"] for row in rows] == list("12345")
     assert [row["translation"] for row in rows[:3]] == mmcap.translate(sentences[:3], model=run)
     assert [bool(row["mean_logprob"]) for row in rows] == [True, True, False, False, True]
     assert ("6,000 characters" in rows[3]["error"], rows[4]["source"]) == (True, "'=A dog.")
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_rows_hold_the_same_samples_and_can_be_scored(run, data, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("mmcap.inference.translate._CHUNK", 2)
+    sentences, how = ["", *truth(data, "en")[:1] * 4], {"model": run, "temperature": 2.0}
+    expected = mmcap.translate(sentences, **how)
+    assert len(set(expected)) == 5
+    assert mmcap.translate(sentences, tmp_path / name, **how) == expected
+    references = [[text or "nichts"] for text in expected]
+    assert mmcap.score(tmp_path / name, references) == mmcap.score(expected, references)
 
 
 def test_attention_is_by_word_over_objects_image_and_source(run, data):

@@ -191,3 +191,17 @@ def test_a_photograph_that_cannot_be_read_is_named(tmp_path):
     for name, cause in (causes | dict.fromkeys(["large.png", "bomb.png"], "limit")).items():
         with pytest.raises(MmcapError, match=f"{name}.*{cause}"):
             load(tmp_path / name, 224)
+
+
+def test_a_known_network_is_downloaded_at_its_pinned_revision(tmp_path, monkeypatch):
+    networks.dinov2(tmp_path)
+    asked = []
+
+    def download(name, file, revision):
+        asked.append(revision)
+        return tmp_path / file
+
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    Network("backbone", "dinov2", 224)
+    assert [len(revision) for revision in asked] == [40, 40]

@@ -61,9 +61,16 @@ def _takes_paths(annotation: Any) -> bool:
     return any(_takes_path(get_args(part)[0]) for part in lists)
 
 
+def _maps_to_paths(annotation: Any) -> bool:
+    mappings = (part for part in get_args(annotation) if get_origin(part) is Mapping)
+    return any(_takes_path(get_args(part)[1]) for part in mappings)
+
+
 def _resolve(value: Any, name: str, annotation: Any, use: Use | None, stack: ExitStack) -> Any:
     """The argument, with a local mirror in place of each URL."""
-    if isinstance(value, Mapping):  # from systems' names to their paths
+    if isinstance(value, Mapping):
+        if not _maps_to_paths(annotation):
+            return value
         return {key: _resolve(own, name, annotation, use, stack) for key, own in value.items()}
     if not isinstance(value, str | os.PathLike):
         if isinstance(value, Iterable) and _takes_paths(annotation):
@@ -79,6 +86,27 @@ def _resolve(value: Any, name: str, annotation: Any, use: Use | None, stack: Exi
     if use == "read":
         return mirror.fetched(value)
     return stack.enter_context(mirror.writing(value, whole=use == "write"))
+
+
+def _bind(
+    caller: str, signature: inspect.Signature, args: Any, kwargs: Any
+) -> inspect.BoundArguments:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{caller}() {error}") from None
+    for name, value in bound.arguments.items():
+        annotation = signature.parameters[name].annotation
+        if annotation is not signature.empty and not _fits(value, annotation):
+            raise TypeError(
+                f"{caller}(): {name} must be {_describe(annotation)}, not {reprlib.repr(value)}."
+            )
+    return bound
+
+
+def check_arguments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Raise the TypeError that a `checked` function would raise, without calling it."""
+    _bind(function.__name__, inspect.signature(function), args, kwargs)
 
 
 def takes_urls(**uses: Use) -> Callable[[F], F]:
@@ -109,18 +137,8 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{function.__name__}() {error}") from None
+        bound = _bind(function.__name__, signature, args, kwargs)
         given = bound.arguments
-        for name, value in given.items():
-            annotation = signature.parameters[name].annotation
-            if annotation is not signature.empty and not _fits(value, annotation):
-                raise TypeError(
-                    f"{function.__name__}(): {name} must be {_describe(annotation)}, "
-                    f"not {reprlib.repr(value)}."
-                )
         try:
             with ExitStack() as stack:
                 for name in filter(given.__contains__, order):

@@ -145,13 +145,9 @@ def split_lines(text: str, path: Path) -> list[str]:
     return [line.rstrip("\r") for line in lines]
 
 
-def read_raw_lines(path: Path, encoding: str | None = None) -> list[str]:
-    return split_lines(read_text(path, encoding, has_lines=True), path)
-
-
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     """Every line, without the white space around it."""
-    return [line.strip() for line in read_raw_lines(path, encoding)]
+    return [line.strip() for line in split_lines(read_text(path, encoding, has_lines=True), path)]
 
 
 def read_names(path: Path, encoding: str | None = None) -> list[str]:

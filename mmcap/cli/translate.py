@@ -7,7 +7,6 @@ from typer import Argument, Option
 import mmcap
 from mmcap.base.files import decode_all, split_lines
 from mmcap.cli import options
-from mmcap.cli.output import print_job
 
 
 def _readable(file: Path, encoding: str | None) -> Path | list[str]:
@@ -46,8 +45,6 @@ def command(
         overwrite=overwrite,
         **decoding,
     )
-    if isinstance(found, dict):
-        print_job(found)
-    elif out is None:
+    if out is None:
         for line in found:
             print(line)

@@ -146,7 +146,9 @@ class Feed:
         shapes = [shape for plan in self._plans.values() for shape in plan.shapes]
         self._padded = {shape: shape for shape in shapes}
         if not config.train.buckets:
-            self._padded = fewer_shapes(shapes, most_shapes)
+            # Parts with different inputs are compiled apart, so they share an accelerator's limit.
+            kinds = len({part.names for part in own}) if most_shapes < MAX_SHAPES else 1
+            self._padded = fewer_shapes(shapes, max(1, most_shapes // kinds))
 
     def __len__(self) -> int:
         return len(self._order)

@@ -32,6 +32,8 @@ def parse_captions(captions: Captions) -> tuple[list[ImageId] | None, list[str]]
     """The images' ids, or None if the captions are a plain list, and the captions."""
     if isinstance(captions, str):
         raise TypeError("the captions must be a list or a dict, not one string.")
+    if isinstance(captions, set | frozenset):
+        raise TypeError("the captions must be a list or a dict. A set has no order.")
     if isinstance(captions, Mapping):
         return list(captions), [_one_caption(image, text) for image, text in captions.items()]
     items: list[Any] = list(captions)
@@ -48,6 +50,8 @@ def parse_references(references: GivenReferences) -> tuple[list[ImageId] | None,
     """The images' ids, or None if the references are a plain list, and each image's references."""
     if isinstance(references, str):
         raise TypeError("the references must be a list or a dict, not one string.")
+    if isinstance(references, set | frozenset):
+        raise TypeError("the references must be a list or a dict. A set has no order.")
     ids: list[ImageId] | None = None
     if isinstance(references, Mapping):
         ids, references = list(references), list(references.values())

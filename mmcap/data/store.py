@@ -135,6 +135,13 @@ class Split:
         return replace(self, ids=ids, rows=self.rows[kept], texts=texts)
 
 
+def own_files(folder: Path) -> set[str]:
+    """The names of a data set's files. Only its manifest has to be intact."""
+    manifest = open_folder(folder / MANIFEST, KIND, VERSION)
+    arrays = validate(_Manifest, manifest, folder / MANIFEST).arrays
+    return {MANIFEST, CAPTIONS, *(f"{name}.npy" for name in arrays if name in _AXES)}
+
+
 class Store:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).resolve()

@@ -3,6 +3,7 @@
 They are built with NumPy from a vocabulary, and a search then only looks up their tables.
 """
 
+import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -85,7 +86,8 @@ def whole_characters(vocabulary: Subwords) -> Automaton:
 
 def _as_words(text: str, vocabulary: Vocabulary) -> str:
     """Lower-case text with a space for each gap between words, or between unspaced characters."""
-    return _NOT_A_WORD.sub(" ", UNSPACED.sub(r" \1 ", lower(text, vocabulary.tokenizer.lang)))
+    text = lower(unicodedata.normalize("NFC", text), vocabulary.tokenizer.lang)
+    return _NOT_A_WORD.sub(" ", UNSPACED.sub(r" \1 ", text))
 
 
 def _spellings(vocabulary: Vocabulary) -> list[str]:

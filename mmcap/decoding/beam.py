@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mmcap.decoding.constraints import needed_after
 from mmcap.decoding.loop import run_until_done
@@ -51,7 +51,7 @@ def _diverse(problem: Problem, logits: Logits, offsets: Offsets) -> Top:
         own, penalty = slice(first, first + width), jnp.asarray(options.diversity) * uses
         top = top_k(logits[:, own] - penalty[:, None], offsets[:, own], width, problem.special)
         tops.append(Top(top.scores + penalty[rows, top.tokens], top.parents + first, top.tokens))
-        uses = uses.at[rows, top.tokens].add(1)
+        uses = uses.at[rows, top.tokens].add(1)  # a group that is done adds only padding
     return _joined(tops)
 
 
@@ -103,22 +103,25 @@ def beam_search(problem: Problem, carried: Carried) -> Hypotheses:
         ends, length = top.tokens == special.eos, state.position[:, None] + 1.0
         ending = jnp.where(ends, top.scores / length**options.length_penalty, -jnp.inf)
         pairs = zip(state.finished, _by_group(Hypotheses(tokens, ending), groups), strict=True)
-        return _BeamState(
-            position=state.position + 1,
-            alive=Hypotheses(tokens, jnp.where(ends, -jnp.inf, top.scores)),
-            last=top.tokens,
-            finished=[_best(_joined(pair), kept) for pair in pairs],
-            carried=take(carried, top.parents),
-        )
+        finished = [_best(_joined(pair), kept) for pair in pairs]
+        alive = Hypotheses(tokens, jnp.where(ends, -jnp.inf, top.scores))
+        if groups > 1:  # a group that is done must not go on just because other images do
+            goes_on = jnp.repeat(can_win(alive, finished), options.beam // groups, axis=1)
+            alive = Hypotheses(tokens, jnp.where(goes_on, alive.scores, -jnp.inf))
+        position = state.position + 1
+        return _BeamState(position, alive, top.tokens, finished, take(carried, top.parents))
 
     def upper_bound(alive: Hypotheses) -> Float[Array, "batch beam"]:
         """No continuation scores more, since log-probabilities only fall and lengths only grow."""
         return alive.scores / float(options.max_length) ** options.length_penalty
 
+    def can_win(alive: Hypotheses, finished: list[Hypotheses]) -> Bool[Array, "batch groups"]:
+        pairs = zip(_by_group(alive, groups), finished, strict=True)
+        return jnp.stack([upper_bound(x).max(axis=1) > best.scores[:, -1] for x, best in pairs], 1)
+
     def running(state: _BeamState) -> Array:
-        pairs = zip(_by_group(state.alive, groups), state.finished, strict=True)
-        can_win = [upper_bound(own).max(axis=1) > done.scores[:, -1] for own, done in pairs]
-        return (state.position < options.max_length) & jnp.stack(can_win).any(axis=0)
+        has_room = state.position < options.max_length
+        return has_room & can_win(state.alive, state.finished).any(axis=1)
 
     def best_of(pool: Hypotheses) -> Hypotheses:
         return _best(_without_repeats(pool) if groups > 1 else pool, n_best)
@@ -133,11 +136,7 @@ def beam_search(problem: Problem, carried: Carried) -> Hypotheses:
     )
     end = run_until_done(advance, running, start, problem.slots)
     finished = best_of(_joined(end.finished))
-    # A search that stopped early leaves fragments, which are no captions.
-    cut_off = end.position[:, None] == options.max_length
-    unfinished = best_of(
-        Hypotheses(end.alive.tokens, jnp.where(cut_off, upper_bound(end.alive), -jnp.inf))
-    )
+    unfinished = best_of(Hypotheses(end.alive.tokens, upper_bound(end.alive)))
     found = jnp.isfinite(finished.scores).sum(axis=1, keepdims=True)
     place = jnp.arange(n_best)[None]
     columns = jnp.where(place < found, place, n_best + place - found)

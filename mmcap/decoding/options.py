@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 import jax
+import numpy as np
 
 from mmcap.config.decoding import DecodeOptions
 
@@ -16,6 +17,8 @@ _STATIC = [one.name for one in fields(DecodeOptions) if not one.metadata["traced
 
 def _flatten(options: DecodeOptions) -> tuple[list[Any], tuple[Any, ...]]:
     leaves = [getattr(options, name) for name in _TRACED]
+    if type(options.seed) is int and options.seed >= 2**31:  # jit takes only 32 bits
+        leaves[_TRACED.index("seed")] = np.uint32(options.seed % 2**32)
     return leaves, tuple(getattr(options, name) for name in _STATIC)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, Snapshot, check_output, write_json
+from mmcap.base.files import PathLike, Snapshot, check_output
 from mmcap.config.decoding import takes_decode_options
 from mmcap.data.batches import Examples
 from mmcap.data.store import Split
@@ -20,7 +20,7 @@ from mmcap.inference.captions import Caption, Member, caption_all
 from mmcap.inference.forced import perplexity
 from mmcap.inference.inputs import inputs_for
 from mmcap.inference.request import Request
-from mmcap.ingest.results import check_results_path, write_results
+from mmcap.ingest.results import check_results_path, write_results, write_rows
 from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import MODEL_METRICS
 from mmcap.metrics.scoring import ScoreSheet, choose, score_captions, warn_of_failures
@@ -178,5 +178,5 @@ def evaluate(
         before.get(out or ""),
     )
     if per_image:
-        hosts.on_lead(write_json, Path(per_image), sheet.per_image(texts), before[per_image])
+        hosts.on_lead(write_rows, Path(per_image), sheet.per_image(texts), before[per_image])
     return sheet.scores(intervals)

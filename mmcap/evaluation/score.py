@@ -8,13 +8,13 @@ from typing import Any
 from mmcap.base.arguments import checked
 from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, as_paths, check_aligned, check_output, write_json
+from mmcap.base.files import PathLike, as_paths, check_aligned, check_output
 from mmcap.data.given import parse_captions, parse_references
 from mmcap.data.names import ImageId, language_code
 from mmcap.data.store import Store
 from mmcap.ingest.records import ReadOptions
 from mmcap.ingest.references import read_references
-from mmcap.ingest.results import Results, read_results
+from mmcap.ingest.results import Results, read_results, write_rows
 from mmcap.metrics.references import ReferenceSet, ScoringOptions
 from mmcap.metrics.scoring import choose, language_of, pair_up, score_captions
 
@@ -144,5 +144,5 @@ def score(
     options = scoring_options(lang, lowercase, idf, paraphrases, tokenizer)
     sheet = score_captions(captions, ReferenceSet(ids, by_image, lang, options), names)
     if per_image:
-        write_json(Path(per_image), sheet.per_image(captions), before)
+        write_rows(Path(per_image), sheet.per_image(captions), before)
     return sheet.scores(intervals)

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -98,7 +98,7 @@ class BatchJob:
                 fault = "was begun with other inputs, weights or options"
             elif not intact:
                 fault = "has changed since it was written"
-            else:
+            elif not (done.finished and self._overwrite):
                 return done
         if not self._overwrite:
             raise MmcapError(f"{self._out} {fault}. Choose another name, or pass --overwrite.")
@@ -117,19 +117,25 @@ class BatchJob:
         write_versioned(self._record, _KIND, VERSION, asdict(progress))
 
     def run(
-        self, job: str, inputs: Iterable[T], work: Callable[[list[T]], list[Row]], chunk: int
+        self, job: str, inputs: Iterable[T], work: Callable[[int, list[T]], list[Row]], chunk: int
     ) -> dict[str, Any]:
-        """Write a row for each input, `chunk` at a time. Count the rows and the failures."""
+        """Write a row for each input, `chunk` at a time. Count the rows and the failures.
+
+        `work` gets the number of earlier inputs, and a chunk.
+        """
         with self._locked():
             done = self._start(job)
             if done.rows:
                 note(f"{self._out} already has {done.rows:,} rows")
+            waiting = islice(inputs, done.rows, None)
+            chunks = iter(lambda: list(islice(waiting, chunk)), [])
+            worked = map(work, count(done.rows, chunk), chunks)
+            # The first chunk finds any fault in the options, before an old output is touched.
+            first = list(islice(worked, 1))
             self._save(done)
             with self._out.open("ab") as file:
                 file.truncate(done.size)  # a kill can leave part of a chunk
-                waiting = islice(inputs, done.rows, None)
-                while some := list(islice(waiting, chunk)):
-                    rows = work(some)
+                for rows in chain(first, worked):
                     file.write(content := self._encode(rows, first=done.rows == 0))
                     file.flush()
                     os.fsync(file.fileno())

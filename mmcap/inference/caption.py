@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from mmcap.base import hosts
-from mmcap.base.arguments import checked
+from mmcap.base.arguments import check_arguments, checked
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, Snapshot, as_paths, check_output
 from mmcap.base.shards import Shard, own_shard
@@ -46,9 +46,9 @@ def _picture_paths(names: Sequence[str], folder: Path, overwrite: bool) -> dict[
     return paths
 
 
-def _rows(model: Model, options: dict[str, Any], names: list[str]) -> list[Row]:
+def _rows(model: Model, options: dict[str, Any], first: int, names: list[str]) -> list[Row]:
     with hosts.alone():
-        results = model.describe(names, **options)
+        results = model._describe_all(names, first, **options)
     return [{"image": name, **result} for name, result in zip(names, results, strict=True)]
 
 
@@ -98,6 +98,7 @@ def caption(
     >>> caption("photo.jpg")[0]["caption"]  # doctest: +SKIP
     'A small dog is jumping over a hurdle.'
     """
+    check_arguments(Model.describe, None, [], **options)
     own, names = own_shard(shard), _photo_names(photos)
     if out is not None and pictures:
         raise MmcapError("--pictures is for a few photographs. Leave out --out.")
@@ -110,10 +111,11 @@ def caption(
     loaded = load(model, backbone=backbone, detector=detector, checkpoint=checkpoint)
     if job is not None:
         digest = job_digest(loaded._trained, options, names)
-        return job.run(
-            digest, names, partial(_rows, loaded, options | {"mean_logprob": True}), _CHUNK
-        )
-    results = _rows(loaded, (options | {"attention": True}) if pictures else options, names)
+        work = partial(_rows, loaded, options | {"mean_logprob": True})
+        return job.run(digest, names, lambda done, some: work(rows.start + done, some), _CHUNK)
+    if pictures:
+        options["attention"] = True
+    results = _rows(loaded, options, rows.start, names)
     for (path, before), result in zip(drawn.items(), results, strict=False):
         if "caption" in result:
             from mmcap.inference.picture import draw_attention  # matplotlib takes a second to load

@@ -14,13 +14,14 @@ from jaxtyping import Float
 
 from mmcap.base import devices, hosts
 from mmcap.base.console import note, progress_bar
+from mmcap.base.errors import MmcapError
 from mmcap.data.batches import FILLER, Arrays, SplitInputs, by_length
 from mmcap.data.stream import prefetched
 from mmcap.decoding import Decoded, DecodeOptions, decode, precompute
 from mmcap.decoding.sampling import draws_shape
 from mmcap.models.base import Captioner
 from mmcap.runs.run import Trained
-from mmcap.text.vocabulary import EOS, Vocabulary
+from mmcap.text.vocabulary import EOS, PAD, Vocabulary
 
 # Enough rows for a CPU's matmuls to run at full speed, and few enough for logits to stay in cache.
 _HYPOTHESES_AT_ONCE, _MOST_SLOTS = 240, 96
@@ -125,6 +126,11 @@ def _caption(
     vocabulary: Vocabulary, found: Decoded, options: DecodeOptions, items: int, source: list[int]
 ) -> Caption:
     tokens, scores = found.tokens.tolist(), found.scores.tolist()
+    if (options.has_wording or options.min_length) and PAD in tokens[0] and EOS not in tokens[0]:
+        raise MmcapError(
+            "a caption reached a point where the options allow no token. Lower or leave out "
+            "--no-repeat, or ask for less with --prefix, --require, --forbid or --min-length."
+        )
     texts = list(map(vocabulary.decode, tokens))
     attended, mean = None, None
     if found.attention is not None:
@@ -160,7 +166,10 @@ def _batch_size(members: Sequence[Member], options: DecodeOptions, images: int) 
     return min(devices.padded_rows(rows), devices.common_rows(images))
 
 
-def caption_all(members: Sequence[Member], options: DecodeOptions) -> list[Caption]:
+def caption_all(
+    members: Sequence[Member], options: DecodeOptions, places: Sequence[int] | None = None
+) -> list[Caption]:
+    """`places` are the images' positions in a longer job, on which their samples depend."""
     trained, first = members[0]
     # A program that reads no vocabulary is shared by all runs of the same size.
     reads_text = options.has_wording or (options.samples and trained.run.config.data.subwords)
@@ -173,7 +182,7 @@ def caption_all(members: Sequence[Member], options: DecodeOptions) -> list[Capti
     def build(rows: np.ndarray, words: int) -> tuple[np.ndarray, list[Arrays], np.ndarray | None]:
         share = hosts.own_share(rows)
         batches = [own.gather(share, own.common_items, words=words) for _, own in members]
-        return rows, batches, _draws(options, share)
+        return rows, batches, _draws(options, share if places is None else np.array(places)[share])
 
     built, captions = starmap(build, by_length(lengths, size, budget, jax.device_count())), {}
     with progress_bar() as bar:

@@ -136,7 +136,7 @@ def export(
         "length_penalty": search.length_penalty,
         "options": asdict(search),
         "without": without,
-        "checkpoint": checkpoint,
+        "checkpoint": checkpoint if isinstance(checkpoint, str) else int(checkpoint),
         "scores": bool(scores),
         "tokenizer": asdict(opened.vocabulary.tokenizer),
         "language": task.lang,

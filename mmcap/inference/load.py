@@ -221,10 +221,15 @@ class Model:
     def _features(self, images: Sequence[Any]) -> Iterator[Found]:
         photos = [x if isinstance(x, Image.Image) else Path(x) for x in images if _is_photo(x)]
         extracted = self._extractor(photos) if photos else iter(())
+        widths = self._widths
+        has_objects = any(isinstance(x, Mapping) and "objects" in x for x in images)
+        seeing = [run for run in self._everyone if "image" in run.widths]
+        if has_objects and seeing and all(run.metadata.image_is_mean for run in seeing):
+            widths = {"objects": widths["image"]}  # as in training, their mean is the image vector
         with progress_bar() as bar:
             task = bar.add_task("looking", total=len(images), rate="")
             for image in images:
-                found = next(extracted) if _is_photo(image) else as_item(image, self._widths)
+                found = next(extracted) if _is_photo(image) else as_item(image, widths)
                 bar.advance(task)
                 yield found
 
@@ -235,7 +240,7 @@ class Model:
         return loose_split(items, [{lang: [text]} if lang else {} for text in sources], origin)
 
     def _describe(
-        self, chunk: list[tuple[Found, str]], request: Request, origin: Origin
+        self, chunk: list[tuple[Found, str]], request: Request, origin: Origin, first: int
     ) -> Iterator[dict[str, Any]]:
         """A result for each image of the chunk, whose features or error have been found."""
         readable = [(item, text) for item, text in chunk if not isinstance(item, MmcapError)]
@@ -243,7 +248,8 @@ class Model:
         if readable:
             split = self._split([item for item, _ in readable], [x for _, x in readable], origin)
             members = request.members(split)
-            captions = enumerate(caption_all(members, request.options))
+            places = [n for n, (x, _) in enumerate(chunk, first) if not isinstance(x, MmcapError)]
+            captions = enumerate(caption_all(members, request.options, places))
             written = (described(caption, members[0].inputs, row) for row, caption in captions)
         for item, _ in chunk:
             result = {"error": str(item)} if isinstance(item, MmcapError) else next(written)
@@ -269,7 +275,17 @@ class Model:
         >>> sorted(result), len(result["n_best"])
         (['caption', 'lang', 'n_best'], 2)
         """
-        images = _as_list(images)
+        return self._describe_all(_as_list(images), 0, lang, source, **options)
+
+    def _describe_all(
+        self,
+        images: list[Any],
+        first: int,
+        lang: str | None = None,
+        source: str | Iterable[str] | None = None,
+        **options: Any,
+    ) -> list[dict[str, Any]]:
+        """`first` is the first image's position in a longer job, on which its samples depend."""
         sources = _sources(source, len(images))
         if options.get("n_best") and options.get("beam") is None and not turns_on_sampling(options):
             options["beam"] = max(options["n_best"], self._runs[0].config.decode.beam)
@@ -277,7 +293,7 @@ class Model:
         results: list[dict[str, Any]] = []
         pairs = zip(self._features(images), sources, strict=True)
         while chunk := list(islice(pairs, _AT_ONCE)):
-            results += self._describe(chunk, request, origin)
+            results += self._describe(chunk, request, origin, first + len(results))
         if origin.recipe is not None:
             for found in (one for result in results for one in result.get("objects", ())):
                 found["name"] = self._extractor.labels.get(str(found["label"]))

@@ -11,13 +11,13 @@ import numpy as np
 from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, check_aligned, check_output, write_json
+from mmcap.base.files import PathLike, check_aligned, check_output
 from mmcap.data.batches import Examples
 from mmcap.data.given import match_ids
 from mmcap.data.names import ImageId
 from mmcap.inference.forced import token_log_probs
 from mmcap.inference.inputs import inputs_for
-from mmcap.ingest.results import read_results
+from mmcap.ingest.results import read_results, write_rows
 from mmcap.runs.run import Checkpoint, open_run
 from mmcap.runs.tasks import resolve_task
 
@@ -97,5 +97,5 @@ def logprob(
         for (image, text), values in zip(entries, log_probs, strict=True)
     ]
     if out is not None:
-        hosts.on_lead(write_json, Path(out), results, before)
+        hosts.on_lead(write_rows, Path(out), results, before)
     return results

@@ -1,6 +1,7 @@
 """Translating plain text, a line in and a line out."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from mmcap.data.store import Split
 from mmcap.inference.batch_job import SUFFIXES, BatchJob, Row, job_digest
 from mmcap.inference.captions import Caption, caption_all, note_cut_off
 from mmcap.inference.request import Request
+from mmcap.ingest.results import read_results
 from mmcap.runs.ensemble import RunNames, open_runs
 from mmcap.runs.run import Checkpoint, Trained
 
@@ -53,27 +55,33 @@ def _read(text: PathLike | Iterable[str], encoding: str | None) -> tuple[str, li
     return "the sentences", list(map(str.strip, text))
 
 
-def _translate(request: Request, lines: Sequence[str]) -> list[Caption | None]:
-    """The translation of each line, or None for an empty line."""
+def _translate(request: Request, lines: Sequence[str], first: int = 0) -> list[Caption | None]:
+    """The translation of each line, or None for an empty line. `first` sentences came before."""
     if not (sentences := list(filter(None, lines))):
         return [None] * len(lines)
     split = _as_split(request.models, sentences)
-    captions = caption_all(request.members(split), request.options)
+    places = range(first, first + len(sentences))
+    captions = caption_all(request.members(split), request.options, places)
     note_cut_off(captions, request.options)
     found = iter(captions)
     return [next(found) if line else None for line in lines]
 
 
-def _rows(request: Request, numbered: list[tuple[int, str]]) -> list[Row]:
-    """A line that is too long becomes a row with an error."""
+def _rows(request: Request, filled: Sequence[int], first: int, lines: list[str]) -> list[Row]:
+    """A line that is too long becomes a row with an error.
+
+    `first` is the index of the first of these lines, and `filled` has those of all that have text.
+    """
     rows: list[Row] = []
-    for number, line in numbered:
+    for number, line in enumerate(lines, first + 1):
         try:
             limits.check_caption(line, f"line {number}")
             rows.append({"line": number, "source": line})
         except MmcapError as error:
             rows.append({"line": number, "error": str(error)})
-    captions = _translate(request, [row.get("source", "") for row in rows])
+    captions = _translate(
+        request, [row.get("source", "") for row in rows], bisect_left(filled, first)
+    )
     for row, caption in zip(rows, captions, strict=True):
         if caption is not None:
             row |= {"translation": caption.text, "mean_logprob": caption.mean_logprob}
@@ -94,7 +102,7 @@ def translate(
     checkpoint: Checkpoint = "best",
     overwrite: bool = False,
     **options: Any,
-) -> Any:
+) -> list[str]:
     """Translate sentences. An empty line stays empty.
 
     Args:
@@ -109,8 +117,11 @@ def translate(
         options: `beam` and the later arguments, as in `DecodeOptions`. None means the run's own.
 
     Returns:
-        The translations. For a .jsonl or .csv file, the numbers of its "rows" and of those that
-        "failed" instead.
+        The translations.
+
+    Raises:
+        MmcapError: If a line is too long. A .jsonl or .csv file is finished first, and has an
+            "error" in that line's row.
 
     >>> translate(["Two dogs play in the snow."])
     ['Zwei Hunde spielen im Schnee.']
@@ -134,7 +145,14 @@ def translate(
                 "translate writes .jsonl and .csv on one host only. Write a .txt file."
             )
         digest = job_digest(models, options | {"lang": lang}, lines)
-        return job.run(digest, enumerate(lines, 1), partial(_rows, request), _CHUNK)
+        filled = [number for number, line in enumerate(lines) if line]
+        done = job.run(digest, lines, partial(_rows, request, filled), _CHUNK)
+        if done["failed"]:
+            raise MmcapError(
+                f"{done['failed']:,} of the {done['rows']:,} rows of {out} have an error in place "
+                "of a translation."
+            )
+        return read_results(Path(done["out"])).captions if lines else []
     results = [caption.text if caption else "" for caption in _translate(request, lines)]
     if out is not None:
         hosts.on_lead(write_text, Path(out), "".join(f"{line}\n" for line in results), before)

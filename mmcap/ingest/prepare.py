@@ -33,7 +33,7 @@ def _check_out(out: Path, overwrite: bool) -> Snapshot:
         return NOTHING
     if not overwrite:
         raise MmcapError(f"{out} exists. Choose another --out, or pass --overwrite.")
-    own = {f"{name}.npy" for name in store.Store(out).arrays} | {store.MANIFEST, store.CAPTIONS}
+    own = store.own_files(out)
     before = snapshot(out)
     if foreign := sorted({path.name for path in out.iterdir()} - own):
         raise MmcapError(f"overwriting {out} would also delete {some(foreign)}. Move that away.")

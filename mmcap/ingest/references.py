@@ -1,5 +1,6 @@
 """The references for `mmcap score`: a data set, anything that `prepare` reads, or plain lines."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,10 +14,12 @@ from mmcap.ingest.corpus import read_corpus
 from mmcap.ingest.detect import DATA_SET, LINES, detect_format
 from mmcap.ingest.features.names import rows_by_image
 from mmcap.ingest.readers import READERS
+from mmcap.ingest.readers.cells import captions_in
 from mmcap.ingest.records import ReadOptions, Record, merge_records
-from mmcap.ingest.results import Results
+from mmcap.ingest.results import Results, is_json
 
 _UNSPLIT = ""
+_FIRST_CELL = re.compile(r'"?([^\t,;|"]+)"?[\t,;|]')
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class ReferenceFiles:
         if results.ids is not None:
             ids = self._respelled(results.ids)
         elif isinstance(origin, Path):
+            self._refuse_ids_in(captions, origin)
             ids, captions = known, check_aligned(captions, origin, len(known), self.where)
         elif len(captions) == len(known):
             ids = known
@@ -56,10 +60,23 @@ class ReferenceFiles:
             note(f"left out {len(ids) - len(kept):,} images whose references are all excluded")
         return [ids[row] for row in kept], [captions[row] for row in kept]
 
+    def _refuse_ids_in(self, lines: Sequence[str], origin: Path) -> None:
+        """Plain text is paired by its order, and ids in it would be scored as words."""
+        known = {str(name) for record in self.records for name in (record.id, record.other_id)}
+        starts = [_FIRST_CELL.match(line) for line in lines if line]
+        if len(starts) > 1 and all(start and start[1] in known for start in starts):
+            raise MmcapError(
+                f"each line of {origin} begins with an image's id. Save it as .csv, with the "
+                "headings `image_id` and `caption` in its first line."
+            )
+
     def _respelled(self, ids: Sequence[ImageId]) -> list[ImageId]:
         names, respelled = list(map(str, ids)), list(ids)
         if self.numbered or set(names) <= {str(record.id) for record in self.records}:
             return respelled
+        by_other_id = {str(r.other_id): r.id for r in self.records if r.other_id is not None}
+        if len(by_other_id) == len(self.records) and set(names) <= by_other_id.keys():
+            return [by_other_id[name] for name in names]
         for record, rows in zip(self.records, rows_by_image(names, self.records), strict=True):
             for row in rows:
                 respelled[row] = record.id
@@ -68,6 +85,10 @@ class ReferenceFiles:
                 note(f"matched the captions to the references by name, as {name} to {image}")
                 break
         return respelled
+
+
+def _captions_of(lines: Sequence[str], where: str) -> list[str]:
+    return [text for line in lines for text in captions_in(line, where) if text]
 
 
 def _read_lines(paths: Sequence[Path], options: ReadOptions) -> list[Record]:
@@ -81,7 +102,9 @@ def _read_lines(paths: Sequence[Path], options: ReadOptions) -> list[Record]:
         for path, lines in zip(paths, files, strict=True)
     ]
     return [
-        Record(number, None, {options.language: [text for text in texts if text]})
+        Record(
+            number, None, {options.language: _captions_of(texts, f"{some(paths)}, line {number}")}
+        )
         for number, texts in enumerate(zip(*columns, strict=True), 1)
     ]
 
@@ -123,6 +146,13 @@ def _guess_split(splits: dict[str, list[Record]], results: Results, origin: obje
     return fitting[0]
 
 
+def _spans_splits(splits: dict[str, list[Record]], results: Results) -> bool:
+    """Whether the results name images of several splits of a list of COCO-style captions."""
+    given = set(map(str, results.ids or ()))
+    hit = [given & {str(r.id) for r in records} for records in splits.values()]
+    return sum(map(bool, hit)) > 1 and sum(map(len, hit)) == len(given)
+
+
 def _choose_language(records: Sequence[Record], lang: str | None, where: str) -> str:
     languages = sorted({code for record in records for code in record.captions})
     if lang is None and len(languages) > 1:
@@ -159,6 +189,13 @@ def read_references(
         splits.setdefault(record.split or _UNSPLIT, []).append(record)
     if _UNSPLIT in splits and len(splits) > 1:
         raise MmcapError(f"only some of {some(paths)} have splits. Pass one kind.")
+    if (
+        split is None
+        and set(formats) == {"table"}
+        and all(map(is_json, paths))
+        and _spans_splits(splits, results)
+    ):
+        splits = {_UNSPLIT: [record for records in splits.values() for record in records]}
     if split is None or _UNSPLIT in splits:
         split = _guess_split(splits, results, origin)
     elif (split := split_name(split)) not in splits:

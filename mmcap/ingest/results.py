@@ -12,8 +12,9 @@ from mmcap.base import limits
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import (
     Snapshot,
-    read_raw_lines,
+    parse_json,
     read_text,
+    split_lines,
     suffix_of,
     write_json,
     write_text,
@@ -27,8 +28,9 @@ from mmcap.ingest.records import IMAGE_EXTENSION
 Entry = tuple[ImageId, str]
 
 _DELIMITED = (".csv", ".tsv")
-_NAME_AND_CAPTION = re.compile(rf"[^\t]+{IMAGE_EXTENSION}\t")  # as `mmcap caption` prints them
+_NAME_AND_CAPTION = re.compile(rf"[^\t]+{IMAGE_EXTENSION}\"?[\t,;|]")
 _NUMBER_AND_CAPTION = re.compile(r'"?\d+"?[\t,;|]')
+_TRANSLATED = re.compile(r'line,source,translation,|\{"line": 1, "(source|error)"')
 # `as_csv` puts an apostrophe before a cell that a spreadsheet would take for a formula.
 _ESCAPED = re.compile(r"'+(\s*[-+=@]|[\t\r])")
 
@@ -96,6 +98,20 @@ def write_results(
         write_json(path, results, replacing)
 
 
+def write_rows(path: Path, rows: Sequence[dict[str, Any]], replacing: Snapshot | None) -> None:
+    """Write scores as CSV, TSV or JSON Lines if the suffix says so, and otherwise as JSON."""
+    if path.suffix.lower() in _DELIMITED:
+        rows = [{key: _as_cell(value) for key, value in row.items()} for row in rows]
+    elif path.suffix.lower() not in (".jsonl", ".ndjson"):
+        write_json(path, rows, replacing)
+        return
+    write_results(path, rows, replacing)
+
+
+def _as_cell(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+
+
 def _from_rows(path: Path, rows: Iterable[Row]) -> Results:
     """One entry for each caption. `image_id` is COCO's key, so it wins over a file name."""
     ids, captions, languages = [], [], set()
@@ -120,19 +136,35 @@ def _is_table(path: Path, lines: Sequence[str]) -> bool:
     if not filled:
         return False
     if suffix_of(path) not in _DELIMITED:
-        return all(map(_NAME_AND_CAPTION.match, filled))
+        has_headings = delimited.has_captions(filled[:1]) and len(filled) > 1
+        return all(map(_NAME_AND_CAPTION.match, filled[has_headings:]))
     layout = delimited.find_layout(lines)
     if layout and (layout.columns.captions or len(layout.headings) > 1):
         return True
     return all(map(_NUMBER_AND_CAPTION.match, filled))
 
 
+def _translations(path: Path, lines: Sequence[str]) -> Results:
+    """The rows that `translate` writes, which follow the order of its input."""
+    rows: Iterable[Any] = csv.DictReader(lines)
+    if lines[0].startswith("{"):
+        rows = (parse_json(line, path) for line in lines if line.strip())
+    captions = []
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict) or row.get("error") or type(row.get("translation")) is not str:
+            raise MmcapError(f"{path}: row {number} has no translation.")
+        captions.append(row["translation"] if is_json(path) else _unescape(row["translation"]))
+    return Results(None, captions)
+
+
 def read_results(path: Path, encoding: str | None = None) -> Results:
     """Read what `write_results` or `mmcap caption` wrote, or any table of captions."""
-    if is_json(path):
-        text = read_text(path, encoding)
+    text = read_text(path, encoding, has_lines=not is_json(path))
+    if _TRANSLATED.match(text):
+        return _translations(path, split_lines(text, path))
+    if is_json(path) or text.lstrip().startswith('{"'):
         return _from_rows(path, json_table.rows(path, text, as_results=True))
-    lines = read_raw_lines(path, encoding)
+    lines = split_lines(text, path)
     if not _is_table(path, lines):
         return Results(None, [line.strip() for line in lines])
     ids, captions, lang = _from_rows(path, delimited.rows(path, lines))

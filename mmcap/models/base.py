@@ -99,6 +99,8 @@ class Captioner(nn.Module):
         """Flax's `apply`, with one error for parameters that are not this model's."""
         try:
             return super().apply(variables, *args, **kwargs)
+        except errors.InvalidRngError as error:
+            raise MmcapError('train=True needs a key. Pass rngs={"dropout": key}.') from error
         except _UNFIT as error:
             raise MmcapError(
                 f"these parameters do not fit this {type(self).__name__} and its inputs. Pass "

@@ -63,6 +63,11 @@ def check_features(run: Run, split: Split, inputs: frozenset[str]) -> None:
             f"{run.path} was trained on image vectors, and {split.data.path} has only objects, "
             "whose mean stands in. Expect worse captions, or prepare it with --features."
         )
+    if "image" in inputs and run.metadata.image_is_mean and "object_features" not in split.arrays:
+        warn(
+            f"{run.path} was trained on the mean of each image's objects, but gets image vectors "
+            f"from {split.data.path}. Unless those are such means, expect poor captions."
+        )
     origin = split.data.origin
     ours, theirs, recipe = (
         run.extractor,

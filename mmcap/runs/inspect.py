@@ -75,13 +75,17 @@ def _describe_run(
         "kept_epochs": run.kept_epochs(),
         "weights_from": list(trained.epochs) if trained else [],
     }
+    warnings = []
+    if run.metadata.vocabulary_digest is None and not run.config.data.subwords:
+        warnings.append("this run is too old to have a digest, so its vocabulary cannot be checked")
     try:
         dataset = run.own_dataset() if data is None else Store(data)
     except MmcapError as error:
         if data is not None:
             raise
-        return {"run": facts, "warnings": [str(error)]}
-    return {"run": facts, **_describe_data(dataset, vocabularies, against)}
+        return {"run": facts, "warnings": [*warnings, str(error)]}
+    described = _describe_data(dataset, vocabularies, against)
+    return {"run": facts, **described, "warnings": [*warnings, *described["warnings"]]}
 
 
 @checked

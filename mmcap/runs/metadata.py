@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
@@ -13,6 +14,11 @@ from mmcap.data.recipe import Recipe
 from mmcap.text.tokenizer import Tokenizer
 
 
+def without_folders(name: str | None) -> str | None:
+    """The last part of an absolute path. Any other name stays."""
+    return Path(name).name if name and Path(name).is_absolute() else name
+
+
 @dataclass(frozen=True)
 class TrainedOn:
     path: str
@@ -20,6 +26,16 @@ class TrainedOn:
     summary: dict[str, str] = field(default_factory=dict)
     extractor: str | None = None
     recipe: Recipe | None = None
+
+    def without_paths(self) -> "TrainedOn":
+        """A network in a local folder keeps its name, and its digest still identifies it."""
+        recipe, extractor = self.recipe, self.extractor
+        if recipe is not None:
+            backbone, detector = map(without_folders, (recipe.backbone, recipe.detector))
+            recipe = replace(recipe, backbone=str(backbone), detector=detector)
+        if extractor is not None:
+            extractor = "+".join(str(without_folders(part)) for part in extractor.split("+"))
+        return replace(self, path="", extractor=extractor, recipe=recipe)
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,10 @@ class RunMetadata:
     @property
     def sets(self) -> list[TrainedOn]:
         return [self.data, *self.more_data]
+
+    def without_paths(self) -> "RunMetadata":
+        first, *more = (one.without_paths() for one in self.sets)
+        return replace(self, data=first, more_data=more, init=None)
 
     @property
     def image_is_mean(self) -> bool:

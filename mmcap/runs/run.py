@@ -29,7 +29,7 @@ from mmcap.models.registry import build_model, declared_inputs, initial_params
 from mmcap.runs import training_images
 from mmcap.runs.checkpoints import Checkpoints
 from mmcap.runs.history import History, best_epoch, with_start
-from mmcap.runs.metadata import RunMetadata, digest_of
+from mmcap.runs.metadata import RunMetadata, digest_of, without_folders
 from mmcap.runs.names import MARKER, locate_run, shipped_runs
 from mmcap.runs.packed import METRICS_FILE, WEIGHTS, Packed, write_weights
 from mmcap.text.subwords import Subwords
@@ -279,12 +279,13 @@ class Trained:
 
     def pack(self, folder: Path, to_share: bool = True) -> None:
         """Write a run with only these weights. One `to_share` is in float16 and names no path."""
-        run, metadata = self.run, self.run.metadata
+        run, metadata, config = self.run, self.run.metadata, self.run.config
         if run.source is not None:
             run.source.best().pack(folder / SOURCE, to_share)
         if to_share:
-            metadata = replace(run.with_paths([""] * len(metadata.sets)), init=None)
+            metadata = metadata.without_paths()
+            config = replace(config, source_model=without_folders(config.source_model))
         metadata = replace(metadata, weights_from=list(self.chosen))
-        create_run(folder, run.config, run.vocabulary, metadata).write_metrics(run.history())
+        create_run(folder, config, run.vocabulary, metadata).write_metrics(run.history())
         training_images.save(folder, run.training_images)
         write_weights(folder, jax.device_get(self.params), np.float16 if to_share else np.float32)

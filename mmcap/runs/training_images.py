@@ -17,7 +17,8 @@ FILE = "training_images.npy"
 Hashes = UInt64[np.ndarray, " images"]
 
 # COCO and Flickr know a photograph by a number, which their data sets spell in several ways.
-_NUMBERED = re.compile(r"(?:.*coco_[a-z]+\d{4}_)?0*(\d+)(?:_[0-9a-f]{10})?")
+# A short number means that only within its folder.
+_NUMBERED = re.compile(r"(?:.*coco_[a-z]+\d{4}_|.*/(?=\d{7}))?0*(\d+)(?:_[0-9a-f]{10})?")
 
 
 def _hash(image: ImageId) -> int:

@@ -156,6 +156,11 @@ def _open(run: Run, saved: Saved | None, sets: Sequence[Store]) -> tuple[Trainer
     note(f"{run.path}: writes {languages}, with {len(run.vocabulary):,} tokens")
     parts = training_data(run.config, sets)
     feed, validation = feed_for(run, parts), Validation(run, validation_data(run.config, sets))
+    if run.config.train.accumulate > len(feed):
+        raise MmcapError(
+            f"train.accumulate is {run.config.train.accumulate:,}, but an epoch has only "
+            f"{len(feed):,} batches, so some epochs would make no update. Lower it."
+        )
     sampler = ScstSampler(run, parts) if run.config.train.self_critical else None
     progress = saved.progress if saved else Progress([])
     return Trainer(run, feed, _state(run, saved), progress, sampler), validation

@@ -18,6 +18,9 @@ PROGRAMS = {
     "greedy": (MODELS, ("float32", "default")),
     "beam": (MODELS, ("float32", "default")),
     "sample": (MODELS, ("float32", "default")),
+    "seeds": (MODELS, ("float32",)),  # three in one training program
+    "required": (MODELS, ("float32",)),
+    "diverse": (MODELS, ("float32",)),
     "extract": (NETWORKS, ("float32",)),
 }
 

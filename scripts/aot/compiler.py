@@ -30,7 +30,7 @@ def faults_in(text: str, case: Case) -> list[str]:
         faults.append("it lets the device round a float32 matmul")
     if (case.precision == "bfloat16") != bool(in_bfloat16):
         faults.append(f"it has {len(in_bfloat16)} matmuls in bfloat16")
-    if (case.program == "train" and case.devices > 1) != ("all_reduce" in text):
+    if (case.program in ("train", "seeds") and case.devices > 1) != ("all_reduce" in text):
         faults.append("its devices should communicate only to sum the gradients")
     return faults
 

@@ -20,16 +20,20 @@ from mmcap.data.task import FEATURES
 from mmcap.decoding import decode, precompute
 from mmcap.models.base import Captioner
 from mmcap.models.registry import build_model, initial_params
+from mmcap.text.vocabulary import SPECIALS, Vocabulary
 from mmcap.training.dispatch import RESIDENT_STEPS, Schedule, make_steps
 from mmcap.training.step import TrainState, make_optimizer
 from mmcap.vision import networks
 from mmcap.vision.published import fetch
 
 _STEPS, _OBJECTS, _PHOTOGRAPHS, _TABLE_ROWS = 14, 7, 64, 100_000
-_SEARCHES = {
+_SEEDS = 3
+_SEARCHES: dict[str, dict[str, Any]] = {
     "greedy": {"beam": 1},
     "beam": {},
     "sample": {"top_k": 40, "top_p": 0.9, "no_repeat": 3},
+    "required": {"beam": 3, "require": "w5", "forbid": "w6 w7", "min_length": 3},
+    "diverse": {"beam": 4, "groups": 2},
 }
 
 
@@ -76,6 +80,12 @@ def _chunk(batch: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
     return chunk
 
 
+def _for_each_seed(tree: Any, axis: int) -> Any:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((*x.shape[:axis], _SEEDS, *x.shape[axis:]), x.dtype), tree
+    )
+
+
 def _training(case: Case) -> Program:
     """The loop over the steps of one dispatch, with the features on the device."""
     config, model, params = _model(case.model, [f"train.precision={case.precision}"])
@@ -95,8 +105,13 @@ def _training(case: Case) -> Program:
     )
     names = tuple(sorted(batch))
     layouts = tuple(Layout(names, _OBJECTS + 1, _STEPS - 2 * n) for n in range(case.shapes))
-    steps = make_steps(model, train, False, layouts)
-    return Program(steps, (state, schedule), _chunk(batch), donates=True)
+    chunk = _chunk(batch)
+    if case.program == "seeds":
+        state, chunk = _for_each_seed(state, 0), _for_each_seed(chunk, 1)
+        own = {name: getattr(schedule, name) for name in ("seed", "learning_rates", "factor")}
+        schedule = schedule._replace(**_for_each_seed(own, 0))
+    steps = make_steps(model, train, case.program == "seeds", layouts)
+    return Program(steps, (state, schedule), chunk, donates=True)
 
 
 def _search(case: Case) -> Program:
@@ -104,8 +119,10 @@ def _search(case: Case) -> Program:
     given = {"beam": max(config.decode.beam, 5)} if case.program == "beam" else {}
     given |= _SEARCHES[case.program] | {"precision": case.precision}
     options = resolve_options(config.decode, given)
+    words = [f"w{number}" for number in range(len(SPECIALS), model.vocabulary_size)]
+    vocabulary = Vocabulary(words, drop_unknown=False)
     return _on_each_device(
-        lambda shared, batch: decode(model, shared[0], batch, shared[1]),
+        lambda shared, batch: decode(model, shared[0], batch, shared[1], vocabulary=vocabulary),
         (jax.eval_shape(partial(precompute, model), params), options),
         _batch(case.model, {*model.reads, "index"}, options.batch_size),
     )
@@ -130,4 +147,5 @@ def _extraction(case: Case) -> Program:
 
 
 def program_of(case: Case) -> Program:
-    return {"train": _training, "extract": _extraction}.get(case.program, _search)(case)
+    others = {"train": _training, "seeds": _training, "extract": _extraction}
+    return others.get(case.program, _search)(case)

@@ -99,7 +99,8 @@ def _check_one_each(source: FeatureFile, rows: list[list[int]], records: Sequenc
         raise MmcapError(
             f"{source.path} has no features for {len(missing):,} of {len(records):,} images: "
             f"{some(missing)}. Its names look like {some((source.names or [])[:1])!r}. Names in "
-            "different folders never match. Extract those images, or take them out of the splits."
+            "different folders never match. Correct the names, as with --feature-ids, or "
+            "extract those images, or take them out of the splits."
         )
 
 

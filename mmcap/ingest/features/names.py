@@ -115,10 +115,13 @@ def rows_by_image(
     ids = [str(record.id) for record in records]
     if all(image in rows_of for image in ids):
         return [rows_of[image] for image in ids]
+    files = _unshared([record.file_name for record in records], records)
+    if all(name in rows_of for name in files):
+        return [rows_of[str(name)] for name in files]
     # An imgid is a small number, and so may pass for a COCO id. It counts only without those.
     numbers = [record.number if isinstance(record.id, str) else None for record in records]
     by_id = _match(ids, rows_of)
-    by_file = _match(_unshared([record.file_name for record in records], records), rows_of)
+    by_file = _match(files, rows_of)
     by_other_id = _match(_unshared([record.other_id for record in records], records), rows_of)
     by_number = _match(_unshared(numbers, records), rows_of)
     best = max(by_id, by_file, by_other_id, by_number, key=lambda match: match.found)

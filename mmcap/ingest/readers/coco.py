@@ -18,7 +18,7 @@ _FILE = r"(captions|image_info)_(?P<split>[a-z-]+)(?P<year>\d*)[^.]*\.json(\.gz)
 @dataclass(frozen=True)
 class Image:
     id: ImageId
-    file_name: str | None = None
+    file_name: str | int | None = None
     width: int | None = None
     height: int | None = None
 
@@ -84,7 +84,7 @@ def _read_file(path: Path, options: ReadOptions) -> list[Record]:
             image.id,
             None,
             {options.language: captions.get(key, [])},
-            image.file_name,
+            None if image.file_name is None else str(image.file_name),
             size=image.size,
             excluded=captions.get(key) == [],
         )

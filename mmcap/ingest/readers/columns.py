@@ -10,6 +10,7 @@ _HEADINGS = {
     "image": "image imageid imagename imagefile imagepath filename file filepath img imgid photo "
     "picture path cocoid id key imageurl url",
     "other id": "imageid cocoid imgid",
+    "file name": "filename",
     "caption": "caption comment description sentence text report txt title",
     "language": "language lang",
     "split": "split subset set",
@@ -30,10 +31,18 @@ class Columns:
     language: int | None = None
     split: int | None = None
     other_id: int | None = None  # an image_id beside a column of file names
+    file_name: int | None = None  # a column of file names beside an image_id
 
     @property
     def used(self) -> set[int]:
-        places = {self.image, *self.captions, self.language, self.split, self.other_id}
+        places = {
+            self.image,
+            *self.captions,
+            self.language,
+            self.split,
+            self.other_id,
+            self.file_name,
+        }
         return {place for place in places if place is not None}
 
 
@@ -51,7 +60,6 @@ def find_columns(headings: Sequence[str]) -> Columns | None:
     if len(images := _places(names, "image")) != 1:
         return None
     names[images[0]] = ""
-    language, split, other_id = (
-        next(iter(_places(names, role)), None) for role in ("language", "split", "other id")
-    )
-    return Columns(images[0], _places(names, "caption"), language, split, other_id)
+    roles = ("language", "split", "other id", "file name")
+    others = (next(iter(_places(names, role)), None) for role in roles)
+    return Columns(images[0], _places(names, "caption"), *others)

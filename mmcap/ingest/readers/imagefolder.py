@@ -20,6 +20,8 @@ def _rows(file: Path, root: Path, encoding: str | None) -> Iterator[Row]:
     """A file name is relative to its table. The id is the path within `root`, as in `extract`."""
     folder = PurePosixPath(relative_name(file, root)).parent
     for row in parquet.rows([file], file) if is_parquet(file) else table_file.rows(file, encoding):
+        if row.file_name is not None:  # another column, such as image_id, was taken for the image
+            row = row._replace(image=row.file_name, other_id=row.image, file_name=None)
         if folder.name:
             row = row._replace(image=str(folder / str(row.image).replace("\\", "/")))
         yield row

@@ -20,6 +20,7 @@ class Row(NamedTuple):
     language: str = ""
     split: str = ""
     other_id: ImageId | None = None
+    file_name: str | None = None
 
 
 def image_id(value: Any, where: str) -> ImageId:
@@ -40,6 +41,7 @@ def parse_row(where: str, cells: Sequence[Any], columns: Columns) -> Row:
     other_id = None if columns.other_id is None else cells[columns.other_id]
     if type(other_id) is float and other_id.is_integer():
         other_id = int(other_id)
+    file_name = None if columns.file_name is None else cells[columns.file_name]
     return Row(
         where,
         image_id(cells[columns.image], where),
@@ -47,6 +49,7 @@ def parse_row(where: str, cells: Sequence[Any], columns: Columns) -> Row:
         language_code(label(columns.language)),
         split_name(label(columns.split)),
         other_id if type(other_id) in (str, int) and other_id != "" else None,
+        file_name if type(file_name) is str and file_name else None,
     )
 
 
@@ -93,7 +96,7 @@ def corpus_of(rows: Iterable[Row], options: ReadOptions, *, ordered: bool = True
         if has_languages and any(row.captions) and not (row.language or options.lang):
             raise MmcapError(f"{row.where}: the language is empty. Fill it in, or pass --lang.")
         if (key := (str(row.image), split)) not in records:
-            records[key] = Record(row.image, split, {}, other_id=row.other_id)
+            records[key] = Record(row.image, split, {}, row.file_name, other_id=row.other_id)
         records[key].captions.setdefault(row.language or options.language, []).extend(row.captions)
     corpus = list(records.values())
     return Corpus(corpus, disorder=None) if ordered else Corpus(corpus)
