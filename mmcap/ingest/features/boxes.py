@@ -77,7 +77,7 @@ def _from_json(
     sizes = {str(image.id): image.size for image in content.images}
     files = {str(image.id): image.file_name for image in content.images}
     ids = [str(found.image_id) for found in objects]
-    kinds = (ids, [files.get(image) or image for image in ids])
+    kinds = (ids, [str(files.get(image) or image) for image in ids])
     names = max(kinds, key=lambda names: sum(map(bool, rows_by_image(names, records, quiet=True))))
     rows = _matched(path, names, records)
     scored = any(found.score is not None for found in objects)
