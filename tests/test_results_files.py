@@ -88,3 +88,12 @@ def test_scores_and_log_probabilities_take_the_format_of_their_suffix(trained, t
     found = mmcap.logprob(run, captions, "val", tmp_path / "l.csv")
     rows = csv.DictReader((tmp_path / "l.csv").read_text().splitlines())
     assert [json.loads(row["tokens"]) for row in rows] == [one["tokens"] for one in found]
+
+
+def test_translations_that_a_spreadsheet_saved_are_read_in_their_order(tmp_path):
+    rows = [f"x;{number};{text}" for number, text in enumerate(TEXTS.values(), 1)]
+    references = write(tmp_path / "refs.json", TEXTS)
+    saved = write(tmp_path / "t.csv", ["My run", "Source;Line;Translation", *rows])
+    assert mmcap.score(saved, references)["bleu4"] == pytest.approx(100)
+    with pytest.raises(MmcapError, match="Sort by it"):
+        mmcap.score(write(saved, ["source;line;translation", *rows[::-1]]), references)

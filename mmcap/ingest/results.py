@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmcap.base import limits
+from mmcap.base.console import muted
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import (
     Snapshot,
@@ -30,7 +31,7 @@ Entry = tuple[ImageId, str]
 _DELIMITED = (".csv", ".tsv")
 _NAME_AND_CAPTION = re.compile(rf"[^\t]+{IMAGE_EXTENSION}\"?[\t,;|]")
 _NUMBER_AND_CAPTION = re.compile(r'"?\d+"?[\t,;|]')
-_TRANSLATED = re.compile(r'line,source,translation,|\{"line": 1, "(source|error)"')
+_TRANSLATED_JSON = re.compile(r'\{"line": 1, "(source|error)"')
 # `as_csv` puts an apostrophe before a cell that a spreadsheet would take for a formula.
 _ESCAPED = re.compile(r"'+(\s*[-+=@]|[\t\r])")
 
@@ -144,27 +145,40 @@ def _is_table(path: Path, lines: Sequence[str]) -> bool:
     return all(map(_NUMBER_AND_CAPTION.match, filled))
 
 
-def _translations(path: Path, lines: Sequence[str]) -> Results:
-    """The rows that `translate` writes, which follow the order of its input."""
-    rows: Iterable[Any] = csv.DictReader(lines)
-    if lines[0].startswith("{"):
-        rows = (parse_json(line, path) for line in lines if line.strip())
-    captions = []
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, dict) or row.get("error") or type(row.get("translation")) is not str:
-            raise MmcapError(f"{path}: row {number} has no translation.")
-        captions.append(row["translation"] if is_json(path) else _unescape(row["translation"]))
-    return Results(None, captions)
+def _translated_json(path: Path, text: str) -> Results:
+    """The JSON Lines that `translate` writes, which follow the order of its input."""
+    rows = [parse_json(line, path) for line in split_lines(text, path) if line.strip()]
+    if not all(isinstance(row, dict) and type(row.get("translation")) is str for row in rows):
+        raise MmcapError(f"some rows of {path} have no translation.")
+    return Results(None, [row["translation"] for row in rows])
+
+
+def _translated_table(path: Path, lines: Sequence[str]) -> Results | None:
+    """The CSV that `translate` writes, however it was saved again. None for any other file."""
+    if suffix_of(path) not in _DELIMITED:
+        return None
+    for number, line in enumerate(lines[: delimited.MOST_TITLE_LINES]):
+        if {"line", "source", "translation"} <= set(re.findall(r"\w+", line.lower())):
+            headings = re.sub(r"\bline\b", "id", line.lower()).replace("translation", "caption")
+            with muted():  # the other columns need no note
+                table = delimited.rows(path, [*lines[:number], headings, *lines[number + 1 :]])
+                ids, captions, _ = _from_rows(path, table)
+            if ids != [str(n) for n in range(1, len(captions) + 1)]:
+                raise MmcapError(f"the column `line` of {path} must count 1, 2, 3. Sort by it.")
+            return Results(None, list(map(_unescape, captions)))
+    return None
 
 
 def read_results(path: Path, encoding: str | None = None) -> Results:
     """Read what `write_results` or `mmcap caption` wrote, or any table of captions."""
     text = read_text(path, encoding, has_lines=not is_json(path))
-    if _TRANSLATED.match(text):
-        return _translations(path, split_lines(text, path))
+    if _TRANSLATED_JSON.match(text):
+        return _translated_json(path, text)
     if is_json(path) or text.lstrip().startswith('{"'):
         return _from_rows(path, json_table.rows(path, text, as_results=True))
     lines = split_lines(text, path)
+    if translations := _translated_table(path, lines):
+        return translations
     if not _is_table(path, lines):
         return Results(None, [line.strip() for line in lines])
     ids, captions, lang = _from_rows(path, delimited.rows(path, lines))

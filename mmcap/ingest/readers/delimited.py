@@ -13,7 +13,7 @@ from mmcap.ingest.readers.rows import Row, note_unread, parse_row
 from mmcap.ingest.records import IMAGE_EXTENSION
 
 _DELIMITERS = "\t|;,"
-_MOST_TITLE_LINES = 50
+MOST_TITLE_LINES = 50
 _FILE_NAME = re.compile(rf".*{IMAGE_EXTENSION}")
 
 
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 def find_layout(lines: Sequence[str]) -> Layout | None:
     """The first row that names an image and a caption column, or else one with only images."""
     images_only = None
-    for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
+    for start, line in enumerate(lines[:MOST_TITLE_LINES]):
         readings = [(d, next(split_leniently([line], d))[1]) for d in _DELIMITERS]
         for delimiter, cells in sorted(readings, key=lambda reading: -len(reading[1])):
             columns = find_columns(cells)
