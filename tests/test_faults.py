@@ -199,9 +199,12 @@ def test_a_damaged_latest_checkpoint_is_passed_over_and_kept(run, data, trained,
     assert (run / f"checkpoints/damaged-{5 * STEPS}-1").is_dir()
 
 
-def test_evaluation_falls_back_to_the_best_epoch_that_is_whole(run, capsys):
+def test_evaluation_falls_back_to_the_best_epoch_that_is_whole(data, tmp_path, capsys):
+    # Late in training, rounding decides which epoch is best. The second surely beats the first.
+    run = tmp_path / "run"
+    mmcap.train("elliott/mlm", data, run, TINY | {"data.target": "de", "train.max_epochs": 2})
     *earlier, best = (line for line in metrics_of(run) if line["best"])
-    assert best["epoch"] == 5
+    assert best["epoch"] == 2
     flip_a_bit(run / f"checkpoints/{best['step']}/params")
     scores = mmcap.evaluate(run, "val")
     assert scores["perplexity"] == pytest.approx(earlier[-1]["val_perplexity"])
