@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -113,3 +114,13 @@ def random_model(name, *overrides, image_width=5, words=WORDS):
 @partial(jax.jit, static_argnums=0)
 def losses_of(model, params, batch):
     return model.apply({"params": params}, batch, method="token_losses")
+
+
+def by_position(*rows):
+    """A step function whose logits depend on the position alone."""
+
+    def step(state, tokens, position, images):
+        logits = jnp.array(rows, jnp.float32)[jnp.minimum(position, len(rows) - 1)]
+        return jnp.repeat(logits[:, None], tokens.shape[1], axis=1), state
+
+    return step, jnp.zeros(1)

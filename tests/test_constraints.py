@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import invoke, losses_of, random_model
+from helpers import by_position, invoke, losses_of, random_model
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mmcap
@@ -81,14 +81,6 @@ def test_greedy_search_and_sampling_meet_the_constraints(demand, how):
     options, is_met = DEMANDS[demand]
     for row in search(small("elliott/mlm"), **options, **how).tokens.reshape(-1, 5):
         assert is_met(f" {WORDS.decode(row)} ")
-
-
-def by_position(*rows):
-    def step(state, tokens, position, images):
-        logits = jnp.array(rows, jnp.float32)[jnp.minimum(position, len(rows) - 1)]
-        return jnp.repeat(logits[:, None], tokens.shape[1], axis=1), state
-
-    return step, jnp.zeros(1)
 
 
 def test_a_narrow_beam_puts_a_required_word_where_it_fits_best():

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import losses_of, random_model
+from helpers import by_position, losses_of, random_model
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mmcap import decoding
@@ -83,16 +83,6 @@ def test_top_k_by_blocks_equals_its_definition(beam, words, k, special):
     logits[::3, 0, :20] += 3  # several of the best in one block
     arguments = (jnp.asarray(logits), jnp.asarray(random.normal(size=(30, beam))), k, special)
     jax.tree.map(assert_array_equal, top_k(*arguments), plain_top_k(*arguments))
-
-
-def by_position(*rows):
-    """A step function whose logits depend on the position alone."""
-
-    def step(state, tokens, position, images):
-        logits = jnp.array(rows, jnp.float32)[jnp.minimum(position, len(rows) - 1)]
-        return jnp.repeat(logits[:, None], tokens.shape[1], axis=1), state
-
-    return step, jnp.zeros(1)
 
 
 def test_special_tokens_are_never_written_however_likely():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt, StrictInt, StrictStr
@@ -135,18 +135,22 @@ class Split:
         return replace(self, ids=ids, rows=self.rows[kept], texts=texts)
 
 
+def _read_manifest(folder: Path) -> tuple[dict[str, Any], _Manifest]:
+    content = open_folder(folder / MANIFEST, KIND, VERSION)
+    return content, validate(_Manifest, content, folder / MANIFEST)
+
+
 def own_files(folder: Path) -> set[str]:
     """The names of a data set's files. Only its manifest has to be intact."""
-    manifest = open_folder(folder / MANIFEST, KIND, VERSION)
-    arrays = validate(_Manifest, manifest, folder / MANIFEST).arrays
+    arrays = _read_manifest(folder)[1].arrays
     return {MANIFEST, CAPTIONS, *(f"{name}.npy" for name in arrays if name in _AXES)}
 
 
 class Store:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).resolve()
-        self.manifest = open_folder(Path(path) / MANIFEST, KIND, VERSION)
-        self._entries = entries = validate(_Manifest, self.manifest, Path(path) / MANIFEST)
+        self.manifest, entries = _read_manifest(Path(path))
+        self._entries = entries
         self.fingerprint, self.origin = entries.fingerprint, entries.origin
         self.split_names = [split.name for split in entries.splits]
         self.languages = sorted({lang for split in entries.splits for lang in split.captions})

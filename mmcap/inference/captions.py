@@ -61,7 +61,7 @@ class Caption:
 def _width(options: DecodeOptions) -> int:
     """About the number of hypotheses that the search keeps for each image."""
     banks = 1 if options.require is None else 1 + 2 * len(options.require.replace(",", " ").split())
-    return max(options.beam * banks, options.hypotheses, options.mbr or 1)
+    return max(options.beam * banks, draws_shape(options)[0])
 
 
 @lru_cache(64)
@@ -178,11 +178,12 @@ def caption_all(
     lengths = np.max([member.inputs.source_lengths for member in members], axis=0)
     size, items = _batch_size(members, options, len(lengths)), first.items * first.task.sees
     budget = _MOST_SOURCE_TOKENS if lengths.any() else np.iinfo(np.int64).max
+    positions = None if places is None else np.array(places)
 
     def build(rows: np.ndarray, words: int) -> tuple[np.ndarray, list[Arrays], np.ndarray | None]:
         share = hosts.own_share(rows)
         batches = [own.gather(share, own.common_items, words=words) for _, own in members]
-        return rows, batches, _draws(options, share if places is None else np.array(places)[share])
+        return rows, batches, _draws(options, share if positions is None else positions[share])
 
     built, captions = starmap(build, by_length(lengths, size, budget, jax.device_count())), {}
     with progress_bar() as bar:

@@ -13,6 +13,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.base.files import NOTHING, PathLike, is_vacant, staged
 from mmcap.base.stored import write_versioned
 from mmcap.config.decoding import resolve_options, takes_decode_options
+from mmcap.data.batches import reciprocal
 from mmcap.data.task import FEATURES, Task
 from mmcap.decoding import DecodeOptions, decode
 from mmcap.kernels.precision import matmul_precision
@@ -60,7 +61,7 @@ def _inputs(run: Run, lang: str, given: dict[str, Array]) -> dict[str, Array]:
     """What the run's model reads, from raw features and source tokens."""
     batch = next(iter(given.values())).shape[0]
     inputs = given | {
-        name: given[name] / run.metadata.scale
+        name: given[name] * reciprocal(run.metadata.scale)
         for name in FEATURES & run.widths.keys() & given.keys()
     }
     inputs["language"] = jnp.full((batch,), run.config.targets.index(lang))

@@ -101,10 +101,9 @@ def _read_lines(paths: Sequence[Path], options: ReadOptions) -> list[Record]:
         check_aligned(lines, path, count, "the longest reference file")
         for path, lines in zip(paths, files, strict=True)
     ]
+    names = some(paths)
     return [
-        Record(
-            number, None, {options.language: _captions_of(texts, f"{some(paths)}, line {number}")}
-        )
+        Record(number, None, {options.language: _captions_of(texts, f"{names}, line {number}")})
         for number, texts in enumerate(zip(*columns, strict=True), 1)
     ]
 
