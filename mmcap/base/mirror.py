@@ -17,8 +17,9 @@ from filelock import FileLock, Timeout
 from mmcap.base import urls
 from mmcap.base.console import note
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, write_json
+from mmcap.base.files import PathLike
 from mmcap.base.remote import FLAG, Listing, Remote, complete, flagged, folders_of, is_hidden
+from mmcap.base.writing import write_json
 
 _MARKERS = {"manifest.json", "run.json", "runs", "scores", FLAG}
 _ATTEMPTS = 10  # to download a folder that keeps changing

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import read_utf8_json, write_json
+from mmcap.base.files import read_utf8_json
+from mmcap.base.writing import write_json
 
 
 def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:

@@ -10,7 +10,8 @@ import numpy as np
 from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, Snapshot, check_output
+from mmcap.base.files import PathLike
+from mmcap.base.writing import Snapshot, check_output
 from mmcap.config.decoding import takes_decode_options
 from mmcap.data.batches import Examples
 from mmcap.data.store import Split

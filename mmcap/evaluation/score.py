@@ -8,7 +8,8 @@ from typing import Any
 from mmcap.base.arguments import checked
 from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, as_paths, check_aligned, check_output
+from mmcap.base.files import PathLike, as_paths, check_aligned
+from mmcap.base.writing import check_output
 from mmcap.data.given import parse_captions, parse_references
 from mmcap.data.names import ImageId, language_code
 from mmcap.data.store import Store

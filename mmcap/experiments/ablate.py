@@ -7,8 +7,9 @@ from typing import Any
 from mmcap.base import devices, hosts
 from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, is_vacant
+from mmcap.base.files import PathLike
 from mmcap.base.process import configure
+from mmcap.base.writing import is_vacant
 from mmcap.config.loading import Overrides, locate, parse_overrides
 from mmcap.data.store import Store
 from mmcap.experiments.outputs import OutputFolder

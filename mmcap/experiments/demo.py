@@ -7,8 +7,9 @@ from typing import Any
 
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, is_vacant, read_utf8_json
+from mmcap.base.files import PathLike, read_utf8_json
 from mmcap.base.process import configure
+from mmcap.base.writing import is_vacant
 from mmcap.data.store import Store
 from mmcap.evaluation.evaluate import evaluate
 from mmcap.experiments.scenes import write_scenes

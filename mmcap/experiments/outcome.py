@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import staged
 from mmcap.base.stored import read_versioned, write_versioned
+from mmcap.base.writing import staged
 from mmcap.config.effects import flatten
 from mmcap.config.keys import Config
 from mmcap.config.loading import from_keys

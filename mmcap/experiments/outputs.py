@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import NOTHING, is_vacant, snapshot, staged
 from mmcap.base.tables import Rows, as_csv
+from mmcap.base.writing import NOTHING, is_vacant, snapshot, staged
 
 
 class OutputFolder:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmcap.base.files import write_text
+from mmcap.base.writing import write_text
 
 _ANIMALS = {"dog": "Hund", "bird": "Vogel", "bear": "Bär", "fox": "Fuchs", "frog": "Frosch"}
 _COLOURS = {"black": "schwarzer", "white": "weißer", "brown": "brauner", "green": "grüner"}

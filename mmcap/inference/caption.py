@@ -11,8 +11,9 @@ import jax
 from mmcap.base import hosts
 from mmcap.base.arguments import check_arguments, checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, Snapshot, as_paths, check_output
+from mmcap.base.files import PathLike, as_paths
 from mmcap.base.shards import Shard, own_shard
+from mmcap.base.writing import Snapshot, check_output
 from mmcap.inference.batch_job import BatchJob, Row, job_digest
 from mmcap.inference.load import Model, load
 from mmcap.ingest.results import check_results_path

@@ -10,8 +10,9 @@ from jax import Array
 
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import NOTHING, PathLike, is_vacant, staged
+from mmcap.base.files import PathLike
 from mmcap.base.stored import write_versioned
+from mmcap.base.writing import NOTHING, is_vacant, staged
 from mmcap.config.decoding import resolve_options, takes_decode_options
 from mmcap.data.batches import reciprocal
 from mmcap.data.task import FEATURES, Task

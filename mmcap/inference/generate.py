@@ -6,7 +6,8 @@ from typing import Any
 from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, check_output, read_aligned
+from mmcap.base.files import PathLike, read_aligned
+from mmcap.base.writing import check_output
 from mmcap.config.decoding import takes_decode_options
 from mmcap.inference.captions import caption_all, described, note_cut_off
 from mmcap.inference.request import Request

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmcap.base import hosts
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import staged
+from mmcap.base.writing import staged
 from mmcap.data.batches import Examples, SourceSentences, SplitInputs
 from mmcap.data.containers import open_npy
 from mmcap.data.loose import without_image_vectors

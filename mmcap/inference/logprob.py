@@ -11,7 +11,8 @@ import numpy as np
 from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, check_aligned, check_output
+from mmcap.base.files import PathLike, check_aligned
+from mmcap.base.writing import check_output
 from mmcap.data.batches import Examples
 from mmcap.data.given import match_ids
 from mmcap.data.names import ImageId

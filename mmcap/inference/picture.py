@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from mmcap.base.files import Snapshot, staged
+from mmcap.base.writing import Snapshot, staged
 from mmcap.vision.photos import load
 
 _COLUMNS, _SIDE, _INCHES = 5, 320, 2.4

@@ -12,7 +12,8 @@ import jax
 from mmcap.base import hosts, limits
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, check_output, read_lines, write_text
+from mmcap.base.files import PathLike, read_lines
+from mmcap.base.writing import check_output, write_text
 from mmcap.config.decoding import takes_decode_options
 from mmcap.data.loose import loose_split
 from mmcap.data.store import Split

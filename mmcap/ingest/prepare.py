@@ -10,7 +10,8 @@ from typing import Any
 from mmcap.base.arguments import checked
 from mmcap.base.console import progress_bar
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import NOTHING, PathLike, Snapshot, is_vacant, snapshot, staged
+from mmcap.base.files import PathLike
+from mmcap.base.writing import NOTHING, Snapshot, is_vacant, snapshot, staged
 from mmcap.data import store
 from mmcap.data.names import language_code, split_name
 from mmcap.data.objects import Item

@@ -11,16 +11,9 @@ from typing import Any, NamedTuple
 from mmcap.base import limits
 from mmcap.base.console import muted
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import (
-    Snapshot,
-    parse_json,
-    read_text,
-    split_lines,
-    suffix_of,
-    write_json,
-    write_text,
-)
+from mmcap.base.files import parse_json, read_text, split_lines, suffix_of
 from mmcap.base.tables import as_csv
+from mmcap.base.writing import Snapshot, write_json, write_text
 from mmcap.data.names import ImageId
 from mmcap.ingest.readers import delimited, json_table
 from mmcap.ingest.readers.rows import Row

@@ -8,7 +8,8 @@ import numpy as np
 
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import NOTHING, PathLike, is_vacant, staged
+from mmcap.base.files import PathLike
+from mmcap.base.writing import NOTHING, is_vacant, staged
 from mmcap.data.store import Split, Store
 from mmcap.ingest.tfds import library
 

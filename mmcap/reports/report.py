@@ -12,9 +12,10 @@ from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.console import note
 from mmcap.base.errors import MmcapError, unknown
-from mmcap.base.files import PathLike, as_paths, check_output, write_text
+from mmcap.base.files import PathLike, as_paths
 from mmcap.base.schema import validate
 from mmcap.base.version import __version__
+from mmcap.base.writing import check_output, write_text
 from mmcap.data.names import language_code
 from mmcap.experiments.outputs import OutputFolder
 from mmcap.experiments.scoring import Scoring

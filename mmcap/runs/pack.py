@@ -9,7 +9,8 @@ import numpy as np
 
 from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import NOTHING, PathLike, is_vacant, staged
+from mmcap.base.files import PathLike
+from mmcap.base.writing import NOTHING, is_vacant, staged
 from mmcap.runs.run import Checkpoint, Run, Trained, open_run
 
 

@@ -15,9 +15,10 @@ import numpy as np
 from mmcap.base import devices, hosts, mirror, urls
 from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import PathLike, locked, read_utf8_json, write_json, write_text
+from mmcap.base.files import PathLike, read_utf8_json
 from mmcap.base.schema import Many, validate
 from mmcap.base.stored import open_folder, write_versioned
+from mmcap.base.writing import locked, write_json, write_text
 from mmcap.base.yaml_files import read_yaml
 from mmcap.config.keys import Config
 from mmcap.config.loading import dotted, from_keys, to_yaml

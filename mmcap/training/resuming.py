@@ -7,7 +7,8 @@ from typing import Protocol
 from mmcap.base import mirror, urls
 from mmcap.base.console import note, warn
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import PathLike, locked
+from mmcap.base.files import PathLike
+from mmcap.base.writing import locked
 from mmcap.config.effects import flatten
 from mmcap.config.keys import Config
 from mmcap.data.store import Store

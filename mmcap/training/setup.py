@@ -8,7 +8,7 @@ import numpy as np
 from mmcap.base import urls
 from mmcap.base.console import muted, warn
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import NOTHING, staged
+from mmcap.base.writing import NOTHING, staged
 from mmcap.config.keys import Config
 from mmcap.data.profile import feature_scale, profile
 from mmcap.data.store import Store

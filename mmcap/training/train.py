@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from mmcap.base import hosts
 from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, as_paths, is_vacant
+from mmcap.base.files import PathLike, as_paths
 from mmcap.base.process import configure
+from mmcap.base.writing import is_vacant
 from mmcap.config.keys import Config
 from mmcap.config.loading import Overrides, load_config, parse_overrides
 from mmcap.data.store import Store

@@ -15,18 +15,10 @@ from mmcap.base import hosts
 from mmcap.base.arguments import checked
 from mmcap.base.console import note, progress_bar, warn
 from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import (
-    PathLike,
-    Snapshot,
-    is_vacant,
-    listing,
-    locked,
-    read_utf8_json,
-    snapshot,
-    write_json,
-)
+from mmcap.base.files import PathLike, listing, read_utf8_json
 from mmcap.base.schema import validate
 from mmcap.base.shards import Shard, own_shard
+from mmcap.base.writing import Snapshot, is_vacant, locked, snapshot, write_json
 from mmcap.data import recipe as recipes
 from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe

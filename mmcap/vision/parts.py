@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.format import open_memmap
 
 from mmcap.base.errors import MmcapError
-from mmcap.base.files import NOTHING, staged, write_text
+from mmcap.base.writing import NOTHING, staged, write_text
 from mmcap.data.containers import reading
 from mmcap.data.objects import OBJECT_COLUMNS, Item
 

@@ -13,7 +13,7 @@ from bench import report, scale, workload
 from bench.compare import compare
 from bench.worker import Worker
 from bench.works import MODELS, WORKS
-from mmcap.base.files import write_json
+from mmcap.base.writing import write_json
 
 
 def _write_workload(root: Path, name: str, options: argparse.Namespace) -> Path:
