@@ -9,7 +9,7 @@ from helpers import contents
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.base import files
+from mmcap.base import writing
 from mmcap.data.store import Store
 from mmcap.evaluation import score as scoring
 from mmcap.ingest import store_writer
@@ -84,12 +84,12 @@ def test_a_file_is_replaced_only_if_it_is_the_one_that_was_checked(
         raise PermissionError("this file system has no hard links")
 
     if not has_links:
-        monkeypatch.setattr(files.os, "link", no_links)
+        monkeypatch.setattr(writing.os, "link", no_links)
     path = write(tmp_path / "out.txt", "old")
-    before = files.check_output(path, overwrite=True)
-    files.write_text(path, "first", replacing=before)
+    before = writing.check_output(path, overwrite=True)
+    writing.write_text(path, "first", replacing=before)
     with pytest.raises(MmcapError, match="changed while"):
-        files.write_text(path, "second", replacing=before)
+        writing.write_text(path, "second", replacing=before)
     assert {str(name): text for name, text in contents(tmp_path).items()} == {
         "out.txt": b"first",
         "out-2.txt": b"second",
@@ -98,13 +98,19 @@ def test_a_file_is_replaced_only_if_it_is_the_one_that_was_checked(
 
 def test_errors_name_the_users_path_and_not_the_temporary_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(FileNotFoundError, match=r": 'out/a/b'$"), files.staged(Path("out")) as new:
+    with (
+        pytest.raises(FileNotFoundError, match=r": 'out/a/b'$"),
+        writing.staged(Path("out")) as new,
+    ):
         (new / "a/b").touch()
-    with pytest.raises(MmcapError, match=r"^cannot read out/x:"), files.staged(Path("out")) as new:
+    with (
+        pytest.raises(MmcapError, match=r"^cannot read out/x:"),
+        writing.staged(Path("out")) as new,
+    ):
         files.read_text(new / "x")
     write(tmp_path / "file", "mine")
     with pytest.raises(NotADirectoryError, match=r": 'file/out'$"):
-        files.write_text(Path("file/out"), "text")
+        writing.write_text(Path("file/out"), "text")
 
 
 def test_mmcaps_own_files_must_be_utf8(tmp_path):
