@@ -9,7 +9,7 @@ from helpers import contents
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.base import writing
+from mmcap.base import files, writing
 from mmcap.data.store import Store
 from mmcap.evaluation import score as scoring
 from mmcap.ingest import store_writer
