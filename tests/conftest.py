@@ -1,21 +1,29 @@
-"""Tests run on two CPU devices, with strict rank promotion and shapes checked at run time."""
+"""Tests run on two CPU devices, with strict rank promotion and shapes checked at run time.
+
+With MMCAP_TEST_PLATFORM=cuda they run on the GPU, in full float32.
+"""
 
 import gc
 import os
 from importlib.metadata import version
 from pathlib import Path
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ["JAX_PLATFORMS"] = os.environ.get("MMCAP_TEST_PLATFORM", "cpu")
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # Tiny models spend their time compiling, and two test processes already fill two cores.
 # The test of the wheel's demo compiles as users do.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1"
-)
-if version("jaxlib").startswith("0.10."):  # later ones abort on this flag
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1"
+    )
+    if version("jaxlib").startswith("0.10."):  # later ones abort on this flag
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+else:
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "float32"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache/xla")

@@ -2,6 +2,7 @@
 
 import json
 
+import sentencepiece
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -105,3 +106,32 @@ def detr(folder):
         return {"scores": scores, "labels": labels, "boxes": corners.clip(0, 1)}
 
     return run
+
+
+def siglip(folder, seed=0):
+    """Both towers, with a tokeniser for the words of the generated scenes."""
+    torch.manual_seed(seed)
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+    }
+    text = sizes | {
+        "vocab_size": 40,
+        "max_position_embeddings": 12,
+        "bos_token_id": None,
+        "eos_token_id": 1,
+    }
+    config = transformers.SiglipConfig(text_config=text, vision_config=sizes | {"patch_size": 32})
+    (model := _randomised(transformers.SiglipModel(config), 1.5)).save_pretrained(folder)
+    with (folder / "spiece.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the quick brown fox jumps over a lazy dog"] * 9),
+            model_writer=file,
+            vocab_size=40,
+            hard_vocab_limit=False,
+            minloglevel=2,
+            **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+        )
+    return model

@@ -15,7 +15,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe
 from mmcap.ingest.features.maps import pool
-from mmcap.vision.networks import Network
+from mmcap.vision.networks import Network, check_digest
 from mmcap.vision.photos import Photo, load
 
 Found = Item | MmcapError  # "image", and with objects their features, boxes, scores and labels
@@ -36,11 +36,7 @@ class Extractor:
             name = detector or recipe.detector
             self._networks["detector"] = Network("detector", name, recipe.detector_size)
         for role, network in self._networks.items():
-            if recipe.digests.get(role, network.digest) != network.digest:
-                raise MmcapError(
-                    f"the weights in {network.name} are not those of the {role} that the model "
-                    f"was trained with, {getattr(recipe, role)}. Pass those with --{role} FOLDER."
-                )
+            check_digest(recipe, role, network.name, network.digest)
         found = self._networks.get("detector")
         self.labels = found.labels if found else {}
         self.recipe = replace(
