@@ -78,6 +78,8 @@ class DecodeOptions(DecodeConfig):
             the earlier groups that took it at the same step. The default is 0.5.
         top_p: Sample from only the likeliest tokens whose probabilities add up to this.
         mbr: Draw this many samples, and return the one that agrees most with the others.
+        shortlist: Choose only among this many of the first token ids, which in a vocabulary of
+            words are the most frequent. This is faster, but it changes some captions.
 
     >>> DecodeOptions(beam=3).samples, DecodeOptions(top_k=5).samples
     (False, True)
@@ -117,6 +119,9 @@ class DecodeOptions(DecodeConfig):
     mbr: Annotated[int, Field(ge=2, le=1000)] | None = option(
         None, "sampling", "Draw this many samples, and take the one most like the others."
     )
+    shortlist: Annotated[int, Field(ge=8)] | None = option(
+        None, "search", "Write only this many of the most frequent words. Faster, but not exact."
+    )
 
     def __post_init__(self) -> None:
         for one in fields(self):
@@ -129,6 +134,10 @@ class DecodeOptions(DecodeConfig):
             raise MmcapError(
                 f"min_length is {self.min_length:,}, so no caption can end within max_length, "
                 f"{self.max_length:,}. Raise --max-length."
+            )
+        if self.shortlist is not None and self.has_wording:
+            raise MmcapError(
+                "--prefix, --require and --forbid need the whole vocabulary. Leave out --shortlist."
             )
         if self.mbr is not None and self.hypotheses > self.mbr:
             raise MmcapError(f"n_best is {self.n_best:,}, but mbr draws only {self.mbr:,} samples.")

@@ -16,7 +16,7 @@ from mmcap.decoding.sampling import seeded_draws
 from mmcap.decoding.searches import search
 from mmcap.kernels.precision import matmul_precision
 from mmcap.kernels.sharding import with_automatic_sharding
-from mmcap.models.base import Captioner, Params
+from mmcap.models.base import Captioner, Params, shortlisted
 from mmcap.models.inputs import as_arrays
 from mmcap.text.vocabulary import BOS, Vocabulary
 
@@ -73,13 +73,17 @@ def precompute(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
 class _Member:
     """A model that has encoded a batch."""
 
-    def __init__(self, model: Captioner, params: Any, inputs: Any, max_length: int) -> None:
+    def __init__(self, model: Captioner, params: Any, inputs: Any, options: DecodeOptions) -> None:
         if not isinstance(params, Precomputed):
             params = _with_tables(model, params)
+        if options.shortlist is not None:
+            params = params._replace(tables=shortlisted(params.tables, options.shortlist))
         self.model, self._variables = model, params._asdict()
         self.inputs = as_arrays(inputs)
         self._encoded = self._call("encode", self.inputs, False)
-        self._memory, self.first_state = self._call("start_search", *self._encoded, max_length)
+        self._memory, self.first_state = self._call(
+            "start_search", *self._encoded, options.max_length
+        )
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return self.model.apply(self._variables, *arguments, method=method)
@@ -124,7 +128,7 @@ def _members(model: Any, params: Any, inputs: Any, options: DecodeOptions) -> li
         raise MmcapError("an ensemble has no single attention. Leave out --attention.")
     if options.attention and not models[0].attends:
         raise MmcapError("this model has no attention. Leave out --attention or --pictures.")
-    return [_Member(*own, options.max_length) for own in zip(models, params, inputs, strict=True)]
+    return [_Member(*own, options) for own in zip(models, params, inputs, strict=True)]
 
 
 @checked

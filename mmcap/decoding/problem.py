@@ -11,6 +11,7 @@ from mmcap.decoding.automata import Automaton
 from mmcap.decoding.constraints import States, advance_all, needed_after
 from mmcap.decoding.options import DecodeOptions
 from mmcap.decoding.processors import Prefix, Processor, Rows
+from mmcap.kernels.cache import Cache
 from mmcap.kernels.precision import matmul_precision
 from mmcap.text.vocabulary import SpecialTokens
 
@@ -51,6 +52,8 @@ class Problem(NamedTuple):
         """The processed logits, the log of the model's own normaliser, and the next state."""
         with matmul_precision(self.options.precision):
             logits, model = self.step(before.model, last, prefix.position, prefix.rows)
+        if (count := self.options.shortlist) is not None:  # `decode` computes no others
+            logits = logits[..., :count]
         normaliser = jax.nn.logsumexp(logits, axis=2)
         states = advance_all(self.automata, before.automata, last)
         room = self.options.max_length - 1 - prefix.position[:, None, None]
@@ -72,6 +75,12 @@ def append(tokens: Array, position: Int[Array, " batch"], last: Int[Array, "batc
 
 
 def take(tree: Any, columns: Int[Array, "batch chosen"]) -> Any:
-    """Choose among each image's hypotheses."""
+    """Choose among each image's hypotheses. A `Cache` only grows a column for each of them."""
     rows = jnp.arange(columns.shape[0])[:, None]
-    return jax.tree.map(lambda x: x[rows, columns], tree)
+
+    def chosen(x: Any) -> Any:
+        if not isinstance(x, Cache):
+            return x[rows, columns]
+        return Cache(jnp.broadcast_to(x.entries, (*columns.shape, *x.entries.shape[2:])))
+
+    return jax.tree.map(chosen, tree, is_leaf=lambda x: isinstance(x, Cache))

@@ -13,10 +13,11 @@ from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike
 from mmcap.base.stored import write_versioned
 from mmcap.base.writing import NOTHING, is_vacant, staged
-from mmcap.config.decoding import resolve_options, takes_decode_options
+from mmcap.config.decoding import takes_decode_options
 from mmcap.data.batches import reciprocal
 from mmcap.data.task import FEATURES, Task
 from mmcap.decoding import DecodeOptions, decode
+from mmcap.inference.request import options_for
 from mmcap.kernels.precision import matmul_precision
 from mmcap.models.base import Params
 from mmcap.runs.run import SUBWORDS, Checkpoint, Run, open_run
@@ -128,7 +129,7 @@ def export(
         raise MmcapError(f"{out} exists. Choose another --out.")
     opened = open_run(run)
     task = resolve_task(opened.config, None, lang, without)
-    search = resolve_options(opened.config.decode, options)
+    search = options_for(opened, options)
     description = {
         "inputs": {
             name: {"shape": list(map(str, array.shape)), "dtype": array.dtype.name}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmcap.base.console import warn
+from mmcap.base.errors import MmcapError
 from mmcap.config.decoding import DecodeOptions, resolve_options
 from mmcap.data.store import Split
 from mmcap.data.task import MODALITIES, Task
@@ -17,6 +18,22 @@ from mmcap.runs.tasks import resolve_task
 def warn_if_untrained(run: Run, task: Task) -> None:
     if run.metadata.tasks and str(task) not in run.metadata.tasks:
         warn(f"{run.path} was never trained to write {task}. Expect poor captions.")
+
+
+def options_for(run: Run, given: Mapping[str, Any]) -> DecodeOptions:
+    """The run's decoding options with the given ones, once they are known to suit it."""
+    options = resolve_options(run.config.decode, given)
+    if options.shortlist is not None and run.config.data.subwords:
+        raise MmcapError(
+            f"{run.path} writes subwords, which are not ordered by frequency. Leave out "
+            "--shortlist."
+        )
+    if options.shortlist is not None and run.metadata.init:
+        warn(
+            f"{run.path} was fine-tuned, so the shortlist holds the most frequent words of the run "
+            "that it started from. The words that it learnt later come last."
+        )
+    return options
 
 
 @dataclass(frozen=True)
@@ -38,7 +55,7 @@ class Request:
     ) -> "Request":
         """The first model gives the defaults of the language and the decoding options."""
         config = models[0].run.config
-        resolved, tasks = resolve_options(config.decode, options or {}), []
+        resolved, tasks = options_for(models[0].run, options or {}), []
         for model in models:
             tasks.append(resolve_task(model.run.config, split, lang or config.language, without))
             warn_if_untrained(model.run, tasks[-1])

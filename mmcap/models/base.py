@@ -272,3 +272,8 @@ class Captioner(nn.Module):
         """The logits by the output table. The bias is a row of it, which saves a pass over them."""
         ones = jnp.ones((*hidden.shape[:2], _BIAS_ROWS))
         return jnp.concatenate([hidden, ones], axis=2) @ self.get_variable("tables", "output")
+
+
+def shortlisted(tables: dict[str, Any], words: int) -> dict[str, Any]:
+    """The `search_tables` of an output layer that has only its first so many tokens."""
+    return tables | {"output": tables["output"][:, :words]}

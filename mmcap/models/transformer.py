@@ -18,14 +18,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mmcap.config.models import TransformerConfig
+from mmcap.kernels.cache import Cache, Columns, read, stored, with_own_column
 from mmcap.models.base import Attention, Memory, State
 from mmcap.models.blocks import CrossAttention, FeedForward, softmax_over
 from mmcap.models.inputs import Inputs
 from mmcap.models.registry import register
 from mmcap.models.translator import Items, Translator
 from mmcap.text.vocabulary import PAD
-
-Cache = tuple[Array, Array]  # keys and values, each of shape (batch, beam, heads, length, width)
 
 
 def sinusoids(positions: Int[Array, "*shape"], hidden: int) -> Float[Array, "*shape hidden"]:
@@ -45,20 +44,26 @@ class SelfAttention(CrossAttention):
         return self(x, self.keys_and_values(self.norm(x)), seen)[0]
 
     def step(
-        self, x: Float[Array, "batch beam hidden"], cache: Cache, position: Int[Array, " batch"]
+        self,
+        x: Float[Array, "batch beam hidden"],
+        cache: Cache,
+        columns: Columns,
+        position: Int[Array, " batch"],
     ) -> tuple[Float[Array, "batch beam hidden"], Cache]:
         """Store this step's key and value, and attend to all those that are stored."""
-        y, rows = self.norm(x), jnp.arange(x.shape[0])
-        query, key, value = (
-            layer(y).reshape(*x.shape[:2], self.heads, -1)
-            for layer in (self.query, self.key, self.value)
-        )
-        keys = cache[0].at[rows, :, :, position].set(key)
-        values = cache[1].at[rows, :, :, position].set(value)
-        seen = jnp.arange(keys.shape[3])[None] <= position[:, None]
-        scores = jnp.einsum("bnhd,bnhtd->bnht", query / key.shape[-1] ** 0.5, keys)
-        context = jnp.einsum("bnht,bnhtd->bnhd", softmax_over(scores, seen[:, None, None]), values)
-        return self.out(context.reshape(x.shape)), (keys, values)
+        y, width = self.norm(x), self.hidden // self.heads
+        query = self.query(y).reshape(*x.shape[:2], 1, self.heads, width) / width**0.5
+        cache = stored(cache, jnp.concatenate([self.key(y), self.value(y)], axis=2), position)
+
+        def attend(entries: Array) -> Array:
+            entries = entries.reshape(*entries.shape[:3], 2, self.heads, width)
+            keys, values = entries[:, :, :, 0], entries[:, :, :, 1]
+            seen = jnp.arange(entries.shape[2])[None] <= position[:, None]
+            scores = (query * keys).sum(axis=4).swapaxes(2, 3)
+            weights = softmax_over(scores, seen[:, None, None]).swapaxes(2, 3)
+            return (weights[..., None] * values).sum(axis=2).reshape(x.shape)
+
+        return self.out(read(cache, columns, position, attend)), cache
 
 
 @register(TransformerConfig)
@@ -126,9 +131,10 @@ class Transformer(Translator):
         return self.output_norm(x), weights
 
     def start_search(self, memory: Memory, state: State, max_length: int) -> tuple[Memory, State]:
-        """The state is each layer's cache of keys and values."""
-        shape = (memory["present"].shape[0], self.heads, max_length, self.hidden // self.heads)
-        return memory, [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(self.layers)]
+        """The state is each layer's cache of keys and values, and where each step lies in it."""
+        shape = (memory["present"].shape[0], max_length)
+        caches = [Cache(jnp.zeros((*shape, 2 * self.hidden))) for _ in range(self.layers)]
+        return memory, {"caches": caches, "columns": jnp.zeros(shape, jnp.int32)}
 
     def step(
         self,
@@ -139,8 +145,9 @@ class Transformer(Translator):
     ) -> tuple[Float[Array, "batch beam hidden"], State]:
         added = sinusoids(position, self.hidden) + memory["language"]
         x, caches = self._scaled(tokens) + added[:, None], []
-        for depth, cache in enumerate(state):
-            change, cache = self.decoder_attention[depth].step(x, cache, position)
+        columns = with_own_column(state["columns"], position)
+        for depth, cache in enumerate(state["caches"]):
+            change, cache = self.decoder_attention[depth].step(x, cache, columns, position)
             x, _ = self._rest_of_layer(depth, x + change, memory, False)
             caches.append(cache)
-        return self.output_norm(x), caches
+        return self.output_norm(x), {"caches": caches, "columns": columns}
