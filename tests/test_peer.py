@@ -10,55 +10,39 @@ from flax.traverse_util import flatten_dict
 from helpers import ROOT
 
 SMALL = ["model.hidden=16", "train.batch_size=10", "train.buckets=[[8, 30]]"]
-LAYERS = {
-    "project_image": "image",
-    "project_item": "item",
-    "layers_0": "lstm",
-    "input_kernel": "weight_ih_l0",
-    "state_kernel": "weight_hh_l0",
-    "bias": "bias_ih_l0",
-    "kernel": "weight",
-    "embedding": "embedding.weight",
-    "output_kernel": "output.weight",
-    "output_bias": "output.bias",
-    "score": "score.weight",
-    "initial_state": "start",
-}
+SIDES = ["pytorch", "pytorch" if torch.cuda.is_available() else "pytorch-onednn", "pytorch-graphs"]
 
 
-@pytest.fixture(params=["mlm", "mat"])
+@pytest.fixture(params=["mlm", "mat", "translator"])
 def workload(request, tmp_path, monkeypatch):
     """Write a small workload with so many training captions, and give its work and config."""
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from bench import workload, works
 
     def write(captions, *overrides):
-        model = replace(works.MODELS[request.param], vocabulary=100, features=8)
+        model = works.MODELS[request.param]
+        model = replace(model, vocabulary=100, features=min(8, model.features))
         workload.write(tmp_path, model, {"train": captions, "val": 2, "test": 20})
         workload.prepare(tmp_path, model)
-        clipping = ["train.clip_norm=1"] if request.param == "mat" else []  # only its recipe clips
-        return works.WORKS[request.param], model.load([*SMALL, *clipping, *overrides])
+        clipping = ["train.clip_norm=1"] if request.param != "mlm" else []  # as in their recipes
+        return works.Work("", request.param), model.load([*SMALL, *clipping, *overrides])
 
     return write
 
 
 def as_torch(params):
-    """mmcap's parameters under the names, and in the layout, of the peer's."""
-    named = {}
-    for path, x in flatten_dict(jax.device_get(params)).items():
-        if path[-1] in ("kernel", "input_kernel", "state_kernel", "score"):
-            x = x.T
-        if path[-1] == "initial_state":
-            x = x.reshape(2, 1, 1, -1)
-        named[".".join(LAYERS.get(part, part) for part in path)] = torch.tensor(np.array(x))
-    return named
+    from bench.peer import weights
+
+    flat = flatten_dict(jax.device_get(params), sep=".")
+    return weights.as_torch({key: torch.tensor(np.array(x)) for key, x in flat.items()})
 
 
-@pytest.mark.parametrize("side", ["pytorch", "pytorch-onednn", "pytorch-graphs"])
+@pytest.mark.parametrize("side", SIDES)
 def test_one_update_from_the_same_weights_is_the_same(side, workload, tmp_path, monkeypatch):
     from bench import ours, peer
 
-    job, trainers, peers = workload(10, "model.dropout=0", "data.normalize=false"), [], []
+    job = workload(10, "model.dropout=0", "data.normalize=false", "data.mask_source=0")
+    trainers, peers = [], []
     make_trainer, make_optimisers = ours._trainer, peer.train._optimisers
     monkeypatch.setattr(
         ours, "_trainer", lambda *x: trainers.append(make_trainer(*x)) or trainers[0]
@@ -84,16 +68,30 @@ def test_one_update_from_the_same_weights_is_the_same(side, workload, tmp_path, 
         change = after - before[name]
         assert change.abs().max() > 0, name
         # Adam's first step is ill-conditioned for a single weight whose gradient is near zero.
-        assert (theirs[name] - after).norm() < 1e-3 * change.norm(), name
+        assert (theirs[name].cpu() - after).norm() < 1e-3 * change.norm(), name
 
 
 def test_the_peer_decodes_to_the_same_captions(workload, tmp_path):
-    from bench import ours, peer, works
+    from bench import ours, peer
 
     work, config = workload(400)
     ours.train_briefly(config, tmp_path)
-    job = (works.WORKS["beam" if work.model == "mat" else "greedy"], config, tmp_path)
+    job = (replace(work, beam=config.decode.beam), config, tmp_path)
     expected = ours.decoding("mmcap", *job)()
-    for side in ("pytorch-onednn", "pytorch-graphs"):
+    for side in SIDES[1:]:
         decode = peer.decoding(side, *job)
         assert decode() == decode() == expected, side
+
+
+@pytest.mark.parametrize("workload", ["transformer"], indirect=True)
+def test_ctranslate2_runs_the_same_transformer(workload, tmp_path):
+    """Greedy search, since its beam search has another rule for stopping."""
+    pytest.importorskip("ctranslate2")
+    from bench import ctranslate, ours
+
+    work, config = workload(400, "model.layers=2")
+    ours.train_briefly(config, tmp_path)
+    job = (replace(work, beam=1), config, tmp_path)
+    count, texts = ours.decoding("mmcap", *job)()
+    assert ctranslate.decoding("ctranslate2", *job)() == (count, texts)
+    assert len(set(texts)) > 3

@@ -1,4 +1,4 @@
-"""Time training, decoding and extraction against PyTorch and the machine's GEMM rate."""
+"""Time training, decoding and extraction against PyTorch and CTranslate2."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bench import report, scale, workload
+from bench import real, report, scale, trained, workload
 from bench.compare import compare
 from bench.worker import Worker
 from bench.works import MODELS, WORKS
@@ -24,12 +24,16 @@ def _write_workload(root: Path, name: str, options: argparse.Namespace) -> Path:
             workload.write_photos(folder / "photos", options.photos)
             with Worker("pytorch", name, folder, []) as writer:
                 writer.ask("write networks")
+    elif work.beam and options.real:
+        if not (folder := root / f"real-{work.model}").exists():
+            real.prepare(folder, model, options.real)
     elif work.stubbed:
-        sizes = {"train": options.host_images, "val": 2}
-        workload.write(folder := root / name, model, sizes, references=5, dtype=np.float16)
-        workload.prepare(folder, model)
+        if not (folder := root / name).exists():
+            sizes = {"train": options.host_images, "val": 2}
+            workload.write(folder, model, sizes, references=5, dtype=np.float16)
+            workload.prepare(folder, model)
     elif not (folder := root / work.model).exists():
-        more = 1 if work.model == "mat" else 3  # since the other model is quicker
+        more = 3 if work.model == "mlm" else 1  # since it is quicker than the others
         sizes = {"train": options.captions * more, "val": 2, "test": options.images * more**2}
         workload.write(folder, model, sizes)
         workload.prepare(folder, model)
@@ -37,14 +41,20 @@ def _write_workload(root: Path, name: str, options: argparse.Namespace) -> Path:
 
 
 def measure(root: Path, options: argparse.Namespace) -> dict[str, Any]:
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(root / "xla")  # so that compiling is measured
     results = {}
     for name in options.works.split(","):
-        folder = _write_workload(root, name, options)
-        if WORKS[name].beam:
-            with Worker("mmcap", name, folder, options.overrides) as trainer:
-                trainer.ask("train briefly")
-        results[name] = compare(name, folder, options.rounds, options.overrides)
+        with TemporaryDirectory() as cache:  # an empty one, so that compiling is measured
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+            folder, is_real = (
+                _write_workload(root, name, options),
+                WORKS[name].beam and options.real,
+            )
+            if WORKS[name].beam and not (folder / trained.WEIGHTS).exists():
+                with Worker("mmcap", name, folder, options.overrides) as trainer:
+                    trainer.ask("train really" if is_real else "train briefly")
+            results[name] = compare(name, folder, options.rounds, options.overrides)
+        if is_real:
+            results[name]["title"] += ", real data"
     return {"processor": report.processor(), "rounds": options.rounds, "works": results}
 
 
@@ -62,6 +72,13 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=256, help="that MAT decodes in a round")
     parser.add_argument("--photos", type=int, default=64, help="that are extracted in a round")
     parser.add_argument("--host-images", type=int, default=113_287, help="that `host` trains on")
+    parser.add_argument(
+        "--real",
+        type=Path,
+        default=os.environ.get("MMCAP_DATA") or None,
+        help="a folder with flickr8k/ and multi30k/, to decode with really trained weights",
+    )
+    parser.add_argument("--keep", type=Path, help="keep the data and weights here, or reuse them")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--out", type=Path, help="write the JSON here too")
     parser.add_argument("--scale", action="store_true", help=f"instead: {scale.__doc__}")
@@ -77,7 +94,7 @@ def main() -> None:
     if options.out and options.out.exists():
         parser.error(f"{options.out} exists")
     with TemporaryDirectory() as folder:
-        result = measure(Path(folder), options)
+        result = measure(options.keep or Path(folder), options)
     if options.out:
         write_json(options.out, result)
     print(json.dumps(result) if options.json else report.table(result))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import jax
@@ -12,16 +13,19 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import mmcap
+from bench import trained
 from bench.works import Round, Work
 from mmcap.base import devices
 from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
+from mmcap.data.batches import SplitInputs
 from mmcap.data.recipe import Recipe
 from mmcap.data.store import Store
 from mmcap.inference.captions import Member, caption_all
 from mmcap.inference.inputs import inputs_for
 from mmcap.runs.history import Progress
-from mmcap.runs.run import Run, Trained
+from mmcap.runs.names import shipped_runs
+from mmcap.runs.run import Run, Trained, create_run, open_run
 from mmcap.runs.tasks import resolve_task
 from mmcap.training import dispatch, setup, step
 from mmcap.training.epoch import Program, train_epoch
@@ -56,7 +60,8 @@ def _epoch(groups: list[list[Trainer]]) -> tuple[int, float]:
 
 def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     data, configs = Store(folder / "data"), [replace(config, seed=n) for n in range(work.seeds)]
-    trainers = [_trainer(folder / f"{side}{work.seeds}-{c.seed}", c, data) for c in configs]
+    runs = Path(mkdtemp(dir=folder))
+    trainers = [_trainer(runs / str(one.seed), one, data) for one in configs]
     return lambda: _epoch([trainers] if side == "mmcap" else [[one] for one in trainers])
 
 
@@ -72,7 +77,7 @@ def feeding(side: str, work: Work, config: Config, folder: Path) -> Round:
     step.make_update = dispatch.make_update = _no_arithmetic
     devices.on_cpu = lambda: False
     config = replace(config, train=replace(config.train, resident=side == "mmcap"))
-    trainer = _trainer(folder / side, config, Store(folder / "data"))
+    trainer = _trainer(Path(mkdtemp(dir=folder), "run"), config, Store(folder / "data"))
     program = Program([trainer])
     if side == "step-by-step":
         program.dispatcher = None
@@ -87,33 +92,56 @@ def feeding(side: str, work: Work, config: Config, folder: Path) -> Round:
 
 
 def train_briefly(config: Config, folder: Path) -> None:
-    """Leave a run, and its weights in a file that the peer can read."""
+    """Leave a packed run that has learnt the generated captions."""
     adam = {"optimizer": "adam", "learning_rate": 4e-3, "halve_below": None, "clip_norm": None}
-    recipe = replace(config.train, **adam)
+    recipe = replace(config.train, average=None, **adam)
     brief = replace(config, train=recipe, model=replace(config.model, dropout=0.0))
-    trainer = _trainer(folder / "trained", brief, Store(folder / "data"))
-    for _ in range(_BRIEF_EPOCHS):
-        _epoch([[trainer]])
-    weights = flatten_dict(jax.device_get(trainer.state.params), sep=".")
-    np.savez(folder / "weights.npz", scale=trainer.run.metadata.scale, **weights)
+    with TemporaryDirectory() as scratch:
+        trainer = _trainer(Path(scratch, "run"), brief, Store(folder / "data"))
+        for _ in range(_BRIEF_EPOCHS):
+            _epoch([[trainer]])
+        (folder / trained.RUN).mkdir()
+        run = trainer.run
+        create_run(folder / trained.RUN, run.config, run.vocabulary, run.metadata)
+    export(folder, jax.device_get(trainer.state.params))
+
+
+def train_really(name: str, folder: Path) -> None:
+    """Leave a copy of the shipped model, or a run of the config that is trained to its end."""
+    if name in shipped_runs():
+        open_run(name).copy_to(folder / trained.RUN)
+    else:
+        mmcap.train(name, folder / "data", folder / trained.RUN)
+    export(folder, jax.device_get(Run(folder / trained.RUN).best().params))
+
+
+def _test_inputs(run: Run, folder: Path) -> SplitInputs:
+    return inputs_for(run, Store(folder / "data").split("test"), resolve_task(run.config, None))
+
+
+def export(folder: Path, params: Any) -> None:
+    """Write the weights and the inputs in files that the peers can read."""
+    inputs = _test_inputs(Run(folder / trained.RUN), folder)
+    rows, words = np.arange(len(inputs.rows)), int(inputs.source_lengths.max())
+    np.savez(folder / trained.INPUTS, **inputs.gather(rows, int(inputs.items.max()), words=words))
+    np.savez(folder / trained.WEIGHTS, **flatten_dict(params, sep="."))
 
 
 def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
-    run = Run(folder / "trained")
-    weights = {key: x for key, x in np.load(folder / "weights.npz").items() if key != "scale"}
-    trained = Trained(run, devices.replicate(unflatten_dict(weights, sep=".")))
-    inputs = inputs_for(run, Store(folder / "data").split("test"), resolve_task(run.config, None))
-    options = resolve_options(config.decode, {"beam": work.beam})
+    run, weights = Run(folder / trained.RUN), dict(np.load(folder / trained.WEIGHTS))
+    model = Trained(run, devices.replicate(unflatten_dict(weights, sep=".")))
+    inputs, shortlist = _test_inputs(run, folder), None if side == "exact" else work.shortlist
+    options = resolve_options(config.decode, {"beam": work.beam, "shortlist": shortlist})
 
     def decode() -> tuple[int, list[str]]:
-        captions = caption_all([Member(trained, inputs)], options)
+        captions = caption_all([Member(model, inputs)], options)
         return len(captions), [caption.text for caption in captions]
 
     return decode
 
 
 def extracting(side: str, work: Work, config: Config, folder: Path) -> Round:
-    networks = [str(folder / name) for name in ("backbone", "detector")[: work.networks]]
+    networks = [str(folder / name) for name in work.networks]
     extractor = Extractor(Recipe(*networks, threshold=0))  # so that every image has 7 objects
     photos = photos_in(folder / "photos")
 

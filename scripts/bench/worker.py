@@ -14,6 +14,7 @@ from bench.works import MODELS, WORKS
 
 # What mmcap tells glibc for itself. It speeds up PyTorch too.
 _MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+_MODULES = {"pytorch": "bench.peer", "ctranslate2": "bench.ctranslate"}
 
 
 class Worker:
@@ -24,7 +25,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=(_MALLOC if side.startswith("pytorch") else {}) | dict(os.environ),
+            env=(_MALLOC if side.startswith(tuple(_MODULES)) else {}) | dict(os.environ),
         )
 
     def ask(self, request: str) -> dict[str, Any]:
@@ -41,7 +42,7 @@ class Worker:
 
 
 def main(side: str, name: str, folder: str, *overrides: str) -> None:
-    work, module = WORKS[name], import_module("bench.peer" if "pytorch" in side else "bench.ours")
+    work, module = WORKS[name], import_module(_MODULES.get(side.partition("-")[0], "bench.ours"))
     config, job = MODELS[work.model].load(list(overrides)), None
     for request in map(str.strip, sys.stdin):
         if request == "open":
@@ -51,6 +52,9 @@ def main(side: str, name: str, folder: str, *overrides: str) -> None:
             reply = {}
         elif request == "train briefly":
             module.train_briefly(config, Path(folder))
+            reply = {}
+        elif request == "train really":
+            module.train_really(MODELS[work.model].real, Path(folder))
             reply = {}
         elif request == "about":
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

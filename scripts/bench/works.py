@@ -10,31 +10,36 @@ from mmcap.config.loading import load_config
 # Does the work once. Returns the tokens or images done, and something to compare:
 # the mean loss, the captions, or the last image's vector.
 Round = Callable[[], tuple[int, Any]]
-_EVERY_WORD_AND_OBJECT = ("data.min_count=1", "data.object_order=file")
+_EVERY_WORD_AND_OBJECT = ("data.min_count=1", "data.object_order=file", "data.subwords=null")
+_CONSTANT_RATE = ("train.warmup_steps=0", "train.decay=none", "train.accumulate=1")
 
 
 @dataclass(frozen=True)
 class Model:
     config: str
     vocabulary: int
-    features: int
-    objects: int  # of each image
+    features: int  # their width, or 0 for a model that translates
+    objects: int  # the most that an image has
+    squares: int  # a token's matmuls before the output layer, in square matrices of its width
+    real: str  # on real data: the config to train, or the shipped model
 
     def settings(self, overrides: list[str]) -> list[str]:
-        return [*_EVERY_WORD_AND_OBJECT, *overrides]
+        return [*_EVERY_WORD_AND_OBJECT, *_CONSTANT_RATE, *overrides]
 
     def load(self, overrides: list[str]) -> Config:
         return load_config(self.config, self.settings(overrides))
 
     def flop(self, hidden: int) -> int:
-        """The matmuls that train on one token: output layer, LSTM, and MAT's attention."""
-        return 6 * (hidden * self.vocabulary + (11 if self.objects else 8) * hidden**2)
+        """The matmuls that train on one token. A source sentence counts as long as its target."""
+        return 6 * (hidden * self.vocabulary + self.squares * hidden**2)
 
 
 # The papers' sizes. Elliott's vocabulary is that of Multi30K German, and MAT's that of COCO.
 MODELS = {
-    "mlm": Model("elliott/mlm", 5382, 4096, 0),
-    "mat": Model("mat/mat", 8791, 2048, 7),
+    "mlm": Model("elliott/mlm", 5382, 4096, 0, 8, "elliott/mlm_fast"),
+    "mat": Model("mat/mat", 8791, 2048, 7, 11, "mat/mat_fast"),
+    "translator": Model("translator/text", 6000, 0, 0, 44, "translator-en-de"),
+    "transformer": Model("transformer/tiny", 10_000, 0, 0, 80, "transformer-en-de"),
 }
 
 
@@ -43,8 +48,9 @@ class Work:
     title: str
     model: str
     beam: int | None = None  # None to train
+    shortlist: int | None = None
     seeds: int = 1
-    networks: int = 0  # to extract by the backbone, or by it and the detector
+    networks: tuple[str, ...] = ()  # the backbone to extract by, and any detector
     stubbed: bool = False  # to train without the model's arithmetic
 
     @property
@@ -59,10 +65,16 @@ class Work:
 WORKS = {
     "mlm": Work("train elliott/mlm", "mlm"),
     "mat": Work("train mat/mat", "mat"),
-    "beam": Work("decode mat/mat, beam 20", "mat", beam=20),
-    "greedy": Work("decode elliott/mlm, greedy", "mlm", beam=1),
+    "translator": Work("train translator/text", "translator"),
+    "beam": Work("decode MAT, beam 20", "mat", beam=20),
+    "greedy": Work("decode Elliott's MLM, greedy", "mlm", beam=1),
+    "translate": Work("decode the translator, beam 5", "translator", beam=5),
+    "transformer": Work("decode the Transformer, beam 5", "transformer", beam=5),
     "seeds": Work("train 3 seeds of elliott/mlm", "mlm", seeds=3),
-    "extract": Work("extract, DINOv2", "mlm", networks=1),
-    "detect": Work("extract, DINOv2 and DETR", "mlm", networks=2),
+    "extract": Work("extract, DINOv2", "mlm", networks=("dinov2",)),
+    "detect": Work("extract, DINOv2 and DETR", "mlm", networks=("dinov2", "detr")),
+    "siglip": Work("extract, SigLIP", "mlm", networks=("siglip",)),
+    "short-beam": Work("not exact: MAT, beam 20, 768 words", "mat", beam=20, shortlist=768),
+    "short-greedy": Work("not exact: MLM, greedy, 768 words", "mlm", beam=1, shortlist=768),
     "host": Work("feed mat/mat, without its arithmetic", "mat", stubbed=True),
 }

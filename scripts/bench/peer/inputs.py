@@ -1,25 +1,48 @@
-"""A split of the data set, whole, on the peer's device."""
+"""The training split, whole, on the peer's device."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from bench.peer.linear import DEVICE
 from mmcap.data.store import Store
-from mmcap.text.vocabulary import Vocabulary
+from mmcap.text.vocabulary import BOS, Vocabulary
+
+
+def _padded(rows: list[list[int]]) -> Tensor:
+    return nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows))).to(DEVICE)
+
+
+def items_of(image: np.ndarray, objects: np.ndarray, counts: np.ndarray) -> Tensor:
+    """For each image, its objects, then the whole image, and then padding."""
+    items = np.concatenate([objects, image[:, None]], axis=1)
+    items[np.arange(len(items)), counts] = image
+    return torch.from_numpy(items).to(DEVICE)
 
 
 class Inputs:
-    def __init__(self, folder: Path, name: str) -> None:
+    """Token arrays have the axes (steps, images). `counts` and the lengths are on the host."""
+
+    def __init__(self, folder: Path) -> None:
         data = Store(folder / "data")
-        self.split = split = data.split(name)
-        texts = (texts[0] for texts in data.split("train").captions("en"))
-        self.vocabulary = Vocabulary.build(texts, 1, drop_unknown=False)
-        image = data.arrays["image"]
-        items = [image[split.rows, None]]
-        if "object_features" in data.arrays:
-            objects = data.arrays["object_features"].reshape(len(image), -1, image.shape[1])
-            items.insert(0, objects[split.rows])
-        # For each image, any objects and then the whole image.
-        self.items = torch.from_numpy(np.concatenate(items, axis=1)).to(DEVICE)
+        split = data.split("train")
+        texts = {lang: [own[0] for own in split.captions(lang)] for lang in data.languages}
+        everything = (text for own in texts.values() for text in own)
+        self.vocabulary = Vocabulary.build(everything, 1, drop_unknown=False)
+        captions = list(map(self.vocabulary.encode, texts.get("de", texts["en"])))
+        self.tokens = _padded([[BOS, *ids] for ids in captions])
+        self.lengths = np.array(list(map(len, captions)))
+        if "de" in texts:
+            sources = list(map(self.vocabulary.encode, texts["en"]))
+            self.items, self.counts = _padded(sources).T, np.array(list(map(len, sources)))
+            return
+        image = data.arrays["image"][split.rows]
+        offsets = data.arrays.get("object_offsets", np.zeros(len(image) + 1, int))[: len(image) + 1]
+        counts = np.diff(offsets)
+        objects = np.zeros((len(image), counts.max(), image.shape[1]), np.float32)
+        if counts.any():
+            present = np.arange(counts.max()) < counts[:, None]
+            objects[present] = data.arrays["object_features"][: offsets[-1]]
+        self.items, self.counts = items_of(image, objects, counts), counts + 1

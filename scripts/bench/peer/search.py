@@ -1,87 +1,45 @@
-"""Decoding in PyTorch, on mmcap's weights.
+"""Searching in PyTorch.
 
-It looks up E W_x in a table, projects the keys once and shares them among an image's hypotheses,
-starts from one hypothesis, takes the top k of each row before merging them, and drops each image
-from the batch as soon as none of its hypotheses can win.
+It shares an image's memory among its hypotheses, starts from one hypothesis, takes the top k of
+each row before merging them, and drops each image from the batch as soon as none of its hypotheses
+can win. Sentences are batched by their length.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bench import trained
+from bench.peer.decoders import Captioner, Decoder, SentenceDecoder
 from bench.peer.graphs import replayed
-from bench.peer.inputs import Inputs
-from bench.peer.linear import DEVICE, frozen
+from bench.peer.inputs import items_of
+from bench.peer.linear import DEVICE
 from bench.works import Round, Work
+from mmcap.config.decoding import DecodeConfig
 from mmcap.config.keys import Config
 from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
-_CPU_BATCH = {1: 1280, 20: 16}  # images by beam: the fastest of 320, 640 and 1,280 hypotheses
+_CPU_BATCH = {
+    1: 1280,
+    5: 64,
+    20: 16,
+}  # images by beam: the fastest of 320, 640 and 1,280 hypotheses
 _SPECIALS = [PAD, BOS, UNK]
 _STEPS_BETWEEN_CHECKS = 2  # of whether a graph's batch is done, which waits for the device
 
 
-def _cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-    i, f, g, o = gates.chunk(4, -1)
-    c = torch.addcmul(f.sigmoid_() * c, i.sigmoid_(), g.tanh_())
-    return o.sigmoid_() * c.tanh(), c
+Batch = tuple[Tensor, Tensor]  # the items or source tokens of each image, and their number
 
 
-class Decoder:
-    """Arrays have a row for each image and a column for each hypothesis."""
-
-    def __init__(self, side: str, path: Path) -> None:
-        self._w = w = {key: torch.from_numpy(x).to(DEVICE) for key, x in np.load(path).items()}
-        self._attends = "score" in w
-        lstm = "decoder" if self._attends else "layers_0"
-        self._layers = {key: frozen(side, x.T) for key, x in w.items() if key.endswith("kernel")}
-        self._recur = self._layers[f"{lstm}.state_kernel"]
-        self._output = frozen(side, w["output_kernel"], w["output_bias"])
-        self._table = self._layers[f"{lstm}.input_kernel"](w["embedding"]) + w[f"{lstm}.bias"]
-
-    def start(self, items: Tensor) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
-        """The memory, the first logits, h and c."""
-        w, layers, items = self._w, self._layers, items / self._w["scale"].float()
-        bos = torch.full((len(items), 1), BOS, device=DEVICE)
-        if not self._attends:
-            first = layers["layers_0.input_kernel"](layers["project_image.kernel"](items))
-            h, c = w["initial_state"][0, :, None, None].expand(-1, len(items), 1, -1).contiguous()
-            return [], *self.step([], bos, h, c, first)
-        inputs = layers["encoder.input_kernel"](layers["project_item.kernel"](items))
-        h = c = torch.zeros_like(inputs[:, :1]).chunk(4, -1)[0].contiguous()
-        states = []
-        for gates in (inputs + w["encoder.bias"]).split(1, 1):
-            h, c = _cell(layers["encoder.state_kernel"](h).add_(gates), c)
-            states.append(h)
-        values = torch.cat(states, 1)
-        memory = [layers["key.kernel"](values), values]
-        return memory, *self.step(memory, bos, h, c)
-
-    def step(
-        self,
-        memory: list[Tensor],
-        tokens: Tensor,
-        h: Tensor,
-        c: Tensor,
-        first: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        gates = self._recur(h).add_(self._table[tokens])
-        h, c = _cell(gates if first is None else gates.add_(first), c)
-        read = h
-        if memory:
-            match = (memory[0][:, None] + self._layers["query.kernel"](h)[:, :, None]).tanh_()
-            context = (match @ self._w["score"][:, 0]).softmax(2) @ memory[1]
-            read = self._layers["combine.kernel"](torch.cat([h, context], 2))
-        return self._output(read), h, c
-
-
-def greedy(decoder: Decoder, items: Tensor, length: int, _: int) -> Tensor:
+def greedy(decoder: Decoder, batch: Batch, options: DecodeConfig) -> Tensor:
+    items, length = batch[0], options.max_length
     found = torch.full((len(items), length), PAD, device=DEVICE)
     images = torch.arange(len(items), device=DEVICE)
-    memory, logits, h, c = decoder.start(items)
+    memory, logits, h, c = decoder.start(*batch)
     for t in range(length):
         logits[..., _SPECIALS] = -torch.inf
         last = logits.argmax(2)
@@ -95,12 +53,13 @@ def greedy(decoder: Decoder, items: Tensor, length: int, _: int) -> Tensor:
     return found
 
 
-def beam_search(decoder: Decoder, items: Tensor, length: int, width: int) -> Tensor:
+def beam_search(decoder: Decoder, batch: Batch, options: DecodeConfig) -> Tensor:
+    items, length, width, power = batch[0], options.max_length, options.beam, options.length_penalty
     found = torch.full((len(items), length), PAD, device=DEVICE)
     images, tokens = torch.arange(len(items), device=DEVICE), found[:, None].clone()
     scores = torch.zeros(len(items), 1, device=DEVICE)
     best = torch.full((len(items),), -torch.inf, device=DEVICE)
-    memory, logits, h, c = decoder.start(items)
+    memory, logits, h, c = decoder.start(*batch)
     for t in range(length):
         log_probs, rows = logits.log_softmax(2), torch.arange(len(images), device=DEVICE)
         log_probs[..., _SPECIALS] = -torch.inf
@@ -110,12 +69,14 @@ def beam_search(decoder: Decoder, items: Tensor, length: int, width: int) -> Ten
         tokens = tokens[rows[:, None], parents]
         tokens[..., t] = last
         ending, place = scores.masked_fill(last != EOS, -torch.inf).max(1)
+        if power:
+            ending /= (t + 1) ** power
         found[images] = torch.where((ending > best)[:, None], tokens[rows, place], found[images])
         best, scores = best.maximum(ending), scores.masked_fill(last == EOS, -torch.inf)
         if t + 1 == length:
             endless = best.isinf()
             found[images[endless]] = tokens[endless, 0]
-        elif len(going := (scores.amax(1) > best).nonzero()[:, 0]):
+        elif len(going := (scores.amax(1) / length**power > best).nonzero()[:, 0]):
             h, c = (x[going[:, None], parents[going]] for x in (h, c))
             if len(going) < len(images):
                 kept = (x[going] for x in (images, last, tokens, scores, best, *memory))
@@ -150,6 +111,8 @@ class GraphSearch:
             h, c, tokens = (x[rows[:, None], parents] for x in (h, c, tokens))
         tokens = torch.where(here, last[..., None], tokens)
         ending, place = scores.masked_fill(last != EOS, -torch.inf).max(1)
+        if self._power:
+            ending /= (here.int().argmax() + 1) ** self._power
         found = torch.where((ending > best)[:, None], tokens[rows, place], found)
         scores = scores.masked_fill(last == EOS, -torch.inf)
         return [last, h, c, tokens, scores, best.maximum(ending), found, here.roll(1)]
@@ -160,10 +123,11 @@ class GraphSearch:
         for buffer, new in zip(state, after, strict=True):
             buffer.copy_(new)
 
-    def __call__(self, decoder: Decoder, items: Tensor, length: int, width: int) -> Tensor:
-        memory, logits, h, c = decoder.start(items)
+    def __call__(self, decoder: Decoder, batch: Batch, options: DecodeConfig) -> Tensor:
+        items, length, power = batch[0], options.max_length, options.length_penalty
+        memory, logits, h, c = decoder.start(*batch)
         if not self._buffers:
-            self._decoder, self._width = decoder, width
+            self._decoder, self._width, self._power = decoder, options.beam, power
             self._rows = torch.arange(len(items), device=DEVICE)
             self._banned = torch.zeros(logits.shape[2], device=DEVICE)
             self._banned[_SPECIALS] = -torch.inf
@@ -176,22 +140,42 @@ class GraphSearch:
             buffer.copy_(new)
         tokens, scores, best, found = self._buffers[3:7]
         for t in range(1, length):
-            if t % _STEPS_BETWEEN_CHECKS == 0 and not (scores.amax(1) > best).any():
+            if t % _STEPS_BETWEEN_CHECKS == 0 and not (scores.amax(1) / length**power > best).any():
                 break
             self._replay()
         return torch.where(best.isinf()[:, None], tokens[:, 0], found)
 
 
+def _batches(inputs: dict[str, np.ndarray], size: int) -> tuple[list[Batch], np.ndarray]:
+    """The batches, and where each image is among them."""
+    if "source" in inputs:
+        counts = (inputs["source"] != PAD).sum(axis=1)
+        items = torch.from_numpy(inputs["source"]).long().to(DEVICE)
+    else:
+        image = inputs["image"]
+        counts = 1 + inputs.get("object_count", np.zeros(len(image), int))
+        items = items_of(image, inputs.get("objects", image[:, None][:, :0]), counts - 1)
+    order = np.argsort(counts, kind="stable")
+    parts = np.split(order, range(size, len(order), size))
+    batches = [
+        (items[x, : counts[x].max()], torch.from_numpy(counts[x]).long().to(DEVICE)) for x in parts
+    ]
+    return batches, np.argsort(order)
+
+
 def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
-    inputs, decoder, beam = Inputs(folder, "test"), Decoder(side, folder / "weights.npz"), work.beam
-    size = _CPU_BATCH[beam] if DEVICE.type == "cpu" else config.decode.batch_size
-    search = greedy if beam == 1 else beam_search
-    searches = defaultdict(GraphSearch if side.endswith("graphs") else lambda: search)  # by size
+    own, vocabulary, weights, inputs = trained.read(folder)
+    weights = {key: torch.from_numpy(x).to(DEVICE) for key, x in weights.items()}
+    decoder = (SentenceDecoder if "source" in inputs else Captioner)(side, weights, own)
+    options = replace(config.decode, beam=work.beam)
+    size = _CPU_BATCH[work.beam] if DEVICE.type == "cpu" else options.batch_size
+    batches, places = _batches(inputs, size)
+    search = greedy if work.beam == 1 else beam_search
+    searches = defaultdict(GraphSearch if side.endswith("graphs") else lambda: search)  # by shape
 
     @torch.inference_mode()
     def decode() -> tuple[int, list[str]]:
-        length = config.decode.max_length
-        parts = [searches[len(x)](decoder, x, length, beam) for x in inputs.items.split(size)]
-        return len(inputs.items), list(map(inputs.vocabulary.decode, torch.cat(parts).tolist()))
+        parts = [searches[batch[0].shape](decoder, batch, options) for batch in batches]
+        return len(places), list(map(vocabulary.decode, torch.cat(parts).cpu()[places].tolist()))
 
     return decode

@@ -16,60 +16,23 @@ from torch.nn import functional
 
 from bench.peer.graphs import replayed
 from bench.peer.inputs import Inputs
-from bench.peer.linear import DEVICE, Linear, trainable
+from bench.peer.linear import DEVICE, trainable
+from bench.peer.models import MODELS
 from bench.works import Round, Work
 from mmcap.config.keys import Config
-from mmcap.text.vocabulary import BOS, PAD
-
-
-class Elliott(nn.Module):
-    def __init__(self, words: int, features: int, config: Config, linear: Linear) -> None:
-        super().__init__()
-        hidden, self.linear = config.model.hidden, linear
-        self.embedding = nn.Embedding(words, hidden)
-        self.image = nn.Linear(features, hidden, bias=False)
-        self.lstm = nn.LSTM(hidden, hidden)
-        self.start = nn.Parameter(torch.zeros(2, 1, 1, hidden))
-        self.output = nn.Linear(hidden, words)
-        self.drop = nn.Dropout(config.model.dropout)
-
-    def forward(self, items: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
-        """States at the flat positions `real` of the (steps, batch) tokens."""
-        x = self.drop(self.embedding(tokens))
-        x[0] += self.drop(self.linear(items[:, 0], self.image.weight))
-        h, c = self.start.expand(-1, -1, len(items), -1).contiguous()
-        return self.lstm(x, (h, c))[0].flatten(0, 1).index_select(0, real)
-
-
-class Mat(nn.Module):
-    """Every generated image has all its objects, so nothing is packed or masked."""
-
-    def __init__(self, words: int, features: int, config: Config, linear: Linear) -> None:
-        super().__init__()
-        hidden, self.linear = config.model.hidden, linear
-        self.embedding = nn.Embedding(words, hidden, sparse=config.train.optimizer == "sgd")
-        self.item = nn.Linear(features, hidden, bias=False)
-        self.encoder, self.decoder = nn.LSTM(hidden, hidden), nn.LSTM(hidden, hidden)
-        self.key, self.query = (nn.Linear(hidden, hidden, bias=False) for _ in range(2))
-        self.score = nn.Linear(hidden, 1, bias=False)
-        self.combine = nn.Linear(2 * hidden, hidden, bias=False)
-        self.output = nn.Linear(hidden, words)
-        self.drop = nn.Dropout(config.model.dropout)
-
-    def forward(self, items: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
-        values, state = self.encoder(self.drop(self.linear(items, self.item.weight)).swapaxes(0, 1))
-        d = self.decoder(self.drop(self.embedding(tokens)), state)[0]
-        keys, queries = self.linear(values, self.key.weight), self.linear(d, self.query.weight)
-        weights = ((keys[None] + queries[:, None]).tanh_() @ self.score.weight[0]).softmax(1)
-        context = torch.einsum("tib,ibh->tbh", weights, values)
-        both = torch.cat([d, context], 2).flatten(0, 1).index_select(0, real)
-        return self.drop(self.linear(both, self.combine.weight))
+from mmcap.text.vocabulary import PAD
 
 
 def _optimisers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
     rate, decay = config.train.learning_rate, 2 * config.train.l2
     if config.train.optimizer == "adam":
         settings = {"weight_decay": decay, "fused": True, "capturable": DEVICE.type == "cuda"}
+        if config.train.weight_decay:  # on the matrices only
+            groups = [
+                {"params": [w for w in model.parameters() if w.ndim == n], "weight_decay": decay}
+                for n, decay in ((1, 0), (2, config.train.weight_decay))
+            ]
+            return [torch.optim.AdamW(groups, rate, **settings)]
         return [torch.optim.Adam(model.parameters(), rate, **settings)]
     dense = [weight for name, weight in model.named_parameters() if "embedding" not in name]
     return [
@@ -92,59 +55,72 @@ def _clip(model: nn.Module, fused: torch.optim.Optimizer, limit: float) -> None:
 
 def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     torch.manual_seed(config.seed)
-    inputs, random, linear = Inputs(folder, "train"), np.random.default_rng(0), trainable(side)
-    captions = [inputs.vocabulary.encode(texts[0]) for texts in inputs.split.captions("en")]
-    lengths, items = np.array(list(map(len, captions))), inputs.items
-    padded = nn.utils.rnn.pad_sequence([torch.tensor([BOS, *ids]) for ids in captions]).to(DEVICE)
-    kind = Mat if work.model == "mat" else Elliott
-    model = kind(len(inputs.vocabulary), items.shape[2], config, linear).to(DEVICE)
+    inputs, random, linear = Inputs(folder), np.random.default_rng(0), trainable(side)
+    items, counts, padded, lengths = inputs.items, inputs.counts, inputs.tokens, inputs.lengths
+    model = MODELS[work.model](len(inputs.vocabulary), items.shape[-1], config, linear).to(DEVICE)
     for weight in model.parameters():
         if weight.ndim == 2:
             nn.init.xavier_uniform_(weight)
     optimisers, size = _optimisers(model, config), config.train.batch_size
     uses_graphs, in_bfloat16 = side.endswith("graphs"), config.train.precision == "bfloat16"
     if uses_graphs:  # merging a sparse gradient's rows waits for the device, which a graph cannot
-        model.embedding.sparse = False
+        model.embedding.sparse = model.packs = False
+    weights = [weight.detach() for weight in model.parameters()]
+    average = [weight.clone() for weight in weights if config.train.average]
+    device_counts = torch.from_numpy(counts).to(DEVICE)
     rounded = torch.autocast(
         DEVICE.type, torch.bfloat16, in_bfloat16, cache_enabled=not uses_graphs
     )
     total = torch.zeros((), device=DEVICE)
 
-    def update(rows: Tensor, steps: int, real: Tensor) -> None:
-        tokens = padded[: steps + 1, rows]
+    def update(rows: Tensor, shape: tuple[int, int], real: Tensor, own: Tensor | None) -> None:
+        """`shape` has the most items and steps, and `own` each row's number of items."""
+        tokens = padded[: shape[1] + 1, rows]
+        own = device_counts[rows] if own is None else own
         with rounded:
-            hidden = model(items[rows], tokens[:-1], real)
-            logits = linear(hidden, model.output.weight, model.output.bias)
-            targets = tokens[1:].flatten()[real]
-            loss = functional.cross_entropy(logits, targets, reduction="sum", ignore_index=PAD)
+            hidden = model(items[rows, : shape[0]], own, tokens[:-1], real)
+            loss = functional.cross_entropy(
+                linear(hidden, model.output.weight, model.output.bias),
+                tokens[1:].flatten()[real],
+                reduction="sum",
+                ignore_index=PAD,
+                label_smoothing=config.train.label_smoothing,
+            )
         model.zero_grad()
         (loss / size).backward()
         if config.train.clip_norm:
             _clip(model, optimisers[0], config.train.clip_norm)
         for optimiser in optimisers:
             optimiser.step()
+        if average:
+            torch._foreach_lerp_(average, weights, 1 - config.train.average)
         total.add_(loss.detach())
 
     @cache
-    def graph_for(batch: int, steps: int) -> tuple[Tensor, Callable[[], None]]:
+    def graph_for(batch: int, shape: tuple[int, int]) -> tuple[Tensor, Callable[[], None]]:
         """A graph has one shape, so it also computes the few logits of padding."""
         rows = torch.zeros(batch, dtype=torch.long, device=DEVICE)
-        every = torch.arange(steps * batch, device=DEVICE)
-        return rows, replayed(partial(update, rows, steps, every))
+        every = torch.arange(shape[1] * batch, device=DEVICE)
+        return rows, replayed(partial(update, rows, shape, every, None))
+
+    most_items = {steps: int(counts[lengths <= steps].max()) for steps in set(lengths.tolist())}
 
     def epoch() -> tuple[int, float]:
         total.zero_()
         order = np.lexsort((random.random(len(items)), lengths))
         on_device = torch.from_numpy(order).to(DEVICE)
         for start in random.permutation(range(0, len(order), size)):
-            own, chosen = lengths[order[start : start + size]], on_device[start : start + size]
+            rows, chosen = order[start : start + size], on_device[start : start + size]
+            # A graph takes the most items of any image with such a caption, so there are few.
+            steps = int(lengths[rows].max())
             if uses_graphs:
-                rows, replay = graph_for(len(own), int(own.max()))
-                rows.copy_(chosen)
+                fixed, replay = graph_for(len(rows), (most_items[steps], steps))
+                fixed.copy_(chosen)
                 replay()
             else:
-                real = torch.from_numpy(np.flatnonzero(np.arange(own.max())[:, None] < own))
-                update(chosen, int(own.max()), real.to(DEVICE, non_blocking=True))
+                real = torch.from_numpy(np.flatnonzero(np.arange(steps)[:, None] < lengths[rows]))
+                shape, own = (int(counts[rows].max()), steps), torch.from_numpy(counts[rows])
+                update(chosen, shape, real.to(DEVICE, non_blocking=True), own)
         return int(lengths.sum()), total.item() / lengths.sum()
 
     return epoch

@@ -1,0 +1,101 @@
+"""CTranslate2 as a peer, in float32 on the Transformer's own weights.
+
+Its beam search ends once enough hypotheses have finished, whereas mmcap's goes on until none can
+still win. So a few translations differ.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ctranslate2
+import numpy as np
+from ctranslate2.specs import TransformerSpec
+
+from bench import trained
+from bench.works import Round, Work
+from mmcap.config.keys import Config
+from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
+
+_ON_GPU = ctranslate2.get_cuda_device_count() > 0
+_BATCH = 512 if _ON_GPU else 32  # sentences; on a CPU the fastest of 16, 32 and 64
+_POSITIONS = 512
+
+
+def _spec(config: Config, w: Mapping[str, np.ndarray]) -> TransformerSpec:
+    def norm(spec: Any, name: str) -> None:
+        spec.gamma, spec.beta = w[f"{name}.scale"], w[f"{name}.bias"]
+
+    def joined(name: str, parts: str) -> np.ndarray:
+        return np.concatenate([w[f"{name}.{part}.kernel"].T for part in parts.split()])
+
+    def attention(spec: Any, name: str, *groups: str) -> None:
+        norm(spec.layer_norm, f"{name}.norm")
+        for linear, parts in zip(spec.linear, groups, strict=True):
+            linear.weight = joined(name, parts)
+
+    hidden = config.model.hidden
+    spec = TransformerSpec.from_config(config.model.layers, config.model.heads, pre_norm=True)
+    angles = np.arange(_POSITIONS)[:, None] * 10_000.0 ** (-np.arange(0, hidden, 2) / hidden)
+    positions = np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
+    spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = w["embedding"]
+    spec.encoder.position_encodings.encodings = positions
+    spec.decoder.position_encodings.encodings = positions + w["languages"] * hidden**0.5
+    spec.decoder.projection.weight, spec.decoder.projection.bias = w["embedding"], w["output_bias"]
+    norm(spec.encoder.layer_norm, "words_norm")
+    norm(spec.decoder.layer_norm, "output_norm")
+    for side in ("encoder", "decoder"):
+        for depth, layer in enumerate(getattr(spec, side).layer):
+            attention(layer.self_attention, f"{side}_attention_{depth}", "query key value", "out")
+            if side == "decoder":
+                attention(layer.attention, f"attention_{depth}", "query", "key value", "out")
+            name = f"{side}_feed_forward_{depth}"
+            norm(layer.ffn.layer_norm, f"{name}.norm")
+            layer.ffn.linear_0.weight = joined(name, "up")
+            layer.ffn.linear_1.weight = joined(name, "down")
+    return spec
+
+
+def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
+    config, vocabulary, weights, inputs = trained.read(folder)
+    spec, names = _spec(config, weights), list(map(str, range(len(vocabulary))))
+    spec.register_source_vocabulary(names)
+    spec.register_target_vocabulary(names)
+    spec.config.bos_token = spec.config.decoder_start_token = str(BOS)
+    spec.config.eos_token, spec.config.unk_token = str(EOS), str(UNK)
+    spec.config.layer_norm_epsilon = 1e-6
+    spec.validate()
+    spec.optimize()
+    (folder / "ctranslate2").mkdir(exist_ok=True)
+    spec.save(str(folder / "ctranslate2"))
+    # Its manual advises a batch for each core, in place of several cores for one batch.
+    translator = ctranslate2.Translator(
+        str(folder / "ctranslate2"),
+        device="cuda" if _ON_GPU else "cpu",
+        compute_type="float32",
+        inter_threads=1 if _ON_GPU else os.cpu_count(),
+        intra_threads=1,
+    )
+    sources = [[str(token) for token in row if token != PAD] for row in inputs["source"].tolist()]
+
+    def decode() -> tuple[int, list[str]]:
+        results = translator.translate_batch(
+            sources,
+            max_batch_size=_BATCH,
+            beam_size=work.beam,
+            length_penalty=config.decode.length_penalty,
+            max_decoding_length=config.decode.max_length,
+        )
+        texts = [vocabulary.decode(map(int, result.hypotheses[0])) for result in results]
+        return len(texts), texts
+
+    return decode
+
+
+def about() -> dict[str, Any]:
+    return {
+        "version": f"ctranslate2 {ctranslate2.__version__}",
+        "accelerator": "cuda" if _ON_GPU else None,
+        "device_bytes": None,
+    }
