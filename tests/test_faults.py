@@ -65,8 +65,7 @@ def test_ctrl_c_saves_that_very_step_and_then_exits(data, trained, tmp_path, mon
     assert len(list((tmp_path / "checkpoints").iterdir())) <= 3
 
 
-@pytest.mark.parametrize("loader", ["plain", "tf.data"])
-def test_a_crash_loses_at_most_ten_minutes(data, trained, tmp_path, monkeypatch, loader):
+def test_a_crash_loses_at_most_ten_minutes(data, trained, tmp_path, monkeypatch):
     clock, make_step = SimpleNamespace(minutes=0), epoch.make_step
 
     def a_minute_each(*arguments):
@@ -81,7 +80,7 @@ def test_a_crash_loses_at_most_ten_minutes(data, trained, tmp_path, monkeypatch,
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(epoch, "make_step", a_minute_each)
         patch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: 60 * clock.minutes))
-        mmcap.train(CONFIG, data, tmp_path, GERMAN | {"train.loader": loader})
+        mmcap.train(CONFIG, data, tmp_path, GERMAN)
     assert sorted(Run(tmp_path).checkpoints.steps()) == [STEPS, STEPS + 10, STEPS + 20]
     assert_ends_as_unbroken(tmp_path, data, trained)
 

@@ -213,7 +213,8 @@ def test_resuming_needs_the_same_data_sets_and_under_decay_the_same_epochs(run, 
 
 def test_a_text_only_set_trains_beside_one_with_features(scenes, english, tmp_path, capsys):
     mmcap.prepare("multi30k", scenes, tmp_path / "text")
-    sets, brief = [english, tmp_path / "text"], {"train.max_epochs": 1, "train.loader": "tf.data"}
+    sets = [english, tmp_path / "text"]
+    brief = {"train.max_epochs": 1, "train.loader": "tf.data", "train.steps_per_dispatch": 2}
     overrides = SMALL | brief | {"data.target": "de", "data.more_targets": "EN"}
     with pytest.raises(MmcapError, match="no such features"):
         mmcap.train("translator/captioner", tmp_path / "text", tmp_path / "run", overrides)

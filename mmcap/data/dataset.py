@@ -207,9 +207,7 @@ class Dataset:
         """
         validate_field(NonNegativeInt, epoch, "epoch")
         if (key := (split, vocabulary, batch_size, seed)) not in self._feeds:
-            train = validate(
-                TrainConfig, {"batch_size": batch_size, "loader": "plain"}, "batches()"
-            )
+            train = validate(TrainConfig, {"batch_size": batch_size}, "batches()")
             config = validate(
                 Config, {"seed": seed, "data": self._config, "train": train}, "batches()"
             )

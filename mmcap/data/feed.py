@@ -14,7 +14,6 @@ from mmcap.data.batches import FILLER, Arrays, Examples, SplitInputs, locate_bat
 from mmcap.data.noise import with_noise
 from mmcap.data.objects import select_objects
 from mmcap.data.plan import MAX_SHAPES, Plan, Shape, fastest_steps, fewer_shapes, interleaved
-from mmcap.data.stream import open_stream
 from mmcap.data.tables import Stored, Table
 
 Steps = Int[np.ndarray, " steps"]
@@ -142,7 +141,6 @@ class Feed:
         self._plans = {part: part.fit(buckets) for part in own}
         self._order = np.array(interleaved([len(plan) for plan in self._plans.values()]))
         self._share = share or HostShare(config.train.batch_size, lambda rows: rows)
-        self._loader = config.train.loader
         shapes = [shape for plan in self._plans.values() for shape in plan.shapes]
         self._padded = {shape: shape for shape in shapes}
         if not config.train.buckets:
@@ -179,17 +177,27 @@ class Feed:
     def _parts(self, epoch: int) -> list[_PartEpoch]:
         return [_PartEpoch(part, plan, epoch, self._share) for part, plan in self._plans.items()]
 
+    def _layouts_by_step(self, parts: Sequence[_PartEpoch]) -> Steps:
+        """Each step's place among the `layouts`."""
+        layouts = np.zeros(len(self), np.int32)
+        places = {layout: place for place, layout in enumerate(self.layouts)}
+        for number, own in enumerate(parts):
+            shapes = map(tuple, own.shapes.tolist())
+            layouts[self._order[:, 0] == number] = [
+                places[self._layout(own.part, shape)] for shape in shapes
+            ]
+        return layouts
+
+    def _batch(self, parts: Sequence[_PartEpoch], step: int) -> Arrays:
+        number, own_step = self._order[step]
+        own = parts[number]
+        located = own.locate(own_step[None], self._padded[tuple(own.shapes[own_step])])
+        return own.part.inputs.read({name: x[:, 0] for name, x in located.items()})
+
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Arrays]:
         """This host's share of the epoch's batches, from number `first` on."""
         parts = self._parts(epoch)
-
-        def build(step: int) -> Arrays:
-            number, own_step = self._order[first + step]
-            own = parts[number]
-            located = own.locate(own_step[None], self._padded[tuple(own.shapes[own_step])])
-            return own.part.inputs.read({name: x[:, 0] for name, x in located.items()})
-
-        return open_stream(self._loader)(build, len(self) - first)
+        return (self._batch(parts, step) for step in range(first, len(self)))
 
     def chunks(
         self, epoch: int, tables: Mapping[str, Table]
@@ -199,13 +207,7 @@ class Feed:
         The arrays have the axes (rows, steps, ...) and the `largest_shape`. Features are given by
         their numbers in the tables, and an array that a step's part lacks holds zeros.
         """
-        parts, layouts = self._parts(epoch), np.zeros(len(self), np.int32)
-        places = {layout: place for place, layout in enumerate(self.layouts)}
-        for number, own in enumerate(parts):
-            shapes = map(tuple, own.shapes.tolist())
-            layouts[self._order[:, 0] == number] = [
-                places[self._layout(own.part, shape)] for shape in shapes
-            ]
+        parts = self._parts(epoch)
 
         def locate(own: _PartEpoch, steps: Steps) -> Arrays:
             located = own.locate(steps, self.largest_shape)
@@ -225,4 +227,4 @@ class Feed:
                     merged[name][:, numbers == number] = x
             return merged
 
-        return layouts, build
+        return self._layouts_by_step(parts), build

@@ -9,16 +9,17 @@ from jaxtyping import Array
 
 from mmcap.base.arguments import checked
 from mmcap.base.errors import MmcapError
+from mmcap.decoding.loop import Slots
 from mmcap.decoding.options import DecodeOptions
 from mmcap.decoding.problem import Step
 from mmcap.decoding.processors import Processor, Rows
 from mmcap.decoding.sampling import seeded_draws
-from mmcap.decoding.searches import search
+from mmcap.decoding.searches import as_slots, make_problem, solve
 from mmcap.kernels.precision import matmul_precision
 from mmcap.kernels.sharding import with_automatic_sharding
 from mmcap.models.base import Captioner, Params, shortlisted
 from mmcap.models.inputs import as_arrays
-from mmcap.text.vocabulary import BOS, Vocabulary
+from mmcap.text.vocabulary import BOS, SpecialTokens, Vocabulary
 
 
 class Decoded(NamedTuple):
@@ -165,6 +166,23 @@ def decode(
     >>> run(model, params, batch, DecodeOptions(beam=3, n_best=2, max_length=6)).tokens.shape
     (2, 2, 6)
     """
+    return run_decode(
+        model, params, inputs, options, processors, draws, as_slots(slots), vocabulary
+    )
+
+
+def run_decode(
+    model: Any,
+    params: Any,
+    inputs: Any,
+    options: DecodeOptions,
+    processors: Sequence[Processor],
+    draws: Any,
+    slots: Slots | None,
+    vocabulary: Vocabulary | None,
+    scores: bool = True,
+) -> Decoded:
+    """`decode` for the commands, which save the work on padding rows and on unread scores."""
 
     def run(shared: Any, batch: Any) -> Decoded:
         (params, options), (inputs, draws) = shared, batch
@@ -174,16 +192,10 @@ def decode(
         first, states = members[0], [member.first_state for member in members]
         if options.samples and draws is None and "index" in first.inputs:
             draws = seeded_draws(options, first.inputs["index"])
-        tokens, scores = search(
-            _ensemble(members),
-            states,
-            options,
-            processors=processors,
-            draws=draws,
-            slots=slots,
-            vocabulary=vocabulary,
-        )
-        return Decoded(tokens, scores, first.attention(tokens[:, 0]) if options.attention else None)
+        step, special = _ensemble(members), SpecialTokens()
+        problem = make_problem(step, options, special, processors, slots, vocabulary)
+        found = solve(problem, states, draws, scores)
+        return Decoded(*found, first.attention(found.tokens[:, 0]) if options.attention else None)
 
     with matmul_precision(options.precision):
         return with_automatic_sharding(run, (params, options), (inputs, draws))

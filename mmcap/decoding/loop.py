@@ -15,14 +15,22 @@ S = TypeVar("S", bound=Any)  # a search's state: arrays with a row for each imag
 _ALL = slice(None)
 
 
+class Slots(NamedTuple):
+    """How many images advance at a time."""
+
+    size: int
+    padding: Array | bool = False  # for each row, whether nobody will read its result
+
+
 class _Turn(NamedTuple):
     everything: Any  # the state of all images
     rows: Array  # the images that advance next
     chosen: Any  # their state
+    waiting: Array  # False for those that only fill a slot
 
 
 def run_until_done(
-    advance: Callable[[S, Rows], S], running: Callable[[S], Array], state: S, slots: int | None
+    advance: Callable[[S, Rows], S], running: Callable[[S], Array], state: S, slots: Slots | None
 ) -> S:
     """Advance the images until none is `running`.
 
@@ -32,18 +40,19 @@ def run_until_done(
     """
     state = advance(state, _ALL)
     batch = state.position.shape[0]
-    if slots is None or slots >= batch:
+    if slots is None or slots.size >= batch:
         return lax.while_loop(lambda x: running(x).any(), lambda x: advance(x, _ALL), state)
 
     # The next rows are chosen at the end of a turn. At its start, XLA would fuse the gather into
     # the step's kernels, and could then not vectorise them.
     def choose(state: S) -> _Turn:
-        _, rows = lax.top_k(jnp.where(running(state), -state.position, -jnp.inf), slots)
-        return _Turn(state, rows, jax.tree.map(lambda x: x[rows], state))
+        waiting = running(state) & ~jnp.asarray(slots.padding)
+        _, rows = lax.top_k(jnp.where(waiting, -state.position, -jnp.inf), slots.size)
+        return _Turn(state, rows, jax.tree.map(lambda x: x[rows], state), waiting[rows])
 
     def take(turn: _Turn) -> _Turn:
         # A place past the end is dropped.
-        places = jnp.where(running(turn.chosen), turn.rows, batch)
+        places = jnp.where(turn.waiting, turn.rows, batch)
         advanced = advance(turn.chosen, turn.rows)
         return choose(
             jax.tree.map(
@@ -51,4 +60,4 @@ def run_until_done(
             )
         )
 
-    return lax.while_loop(lambda turn: running(turn.chosen).any(), take, choose(state)).everything
+    return lax.while_loop(lambda turn: turn.waiting.any(), take, choose(state)).everything

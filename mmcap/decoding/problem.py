@@ -9,10 +9,12 @@ from jaxtyping import Array, Int
 
 from mmcap.decoding.automata import Automaton
 from mmcap.decoding.constraints import States, advance_all, needed_after
+from mmcap.decoding.loop import Slots
 from mmcap.decoding.options import DecodeOptions
 from mmcap.decoding.processors import Prefix, Processor, Rows
 from mmcap.kernels.cache import Cache
 from mmcap.kernels.precision import matmul_precision
+from mmcap.kernels.top_k import log_normaliser
 from mmcap.text.vocabulary import SpecialTokens
 
 Step = Callable[[Any, Array, Array, Rows], tuple[Array, Any]]
@@ -46,7 +48,8 @@ class Problem(NamedTuple):
     special: SpecialTokens
     processors: Sequence[Processor]
     automata: Sequence[Automaton]
-    slots: int | None
+    slots: Slots | None
+    scored: bool = True  # False where only the tokens matter, which need no softmax
 
     def predict(self, before: Carried, last: Array, prefix: Prefix) -> tuple[Array, Array, Carried]:
         """The processed logits, the log of the model's own normaliser, and the next state."""
@@ -54,7 +57,7 @@ class Problem(NamedTuple):
             logits, model = self.step(before.model, last, prefix.position, prefix.rows)
         if (count := self.options.shortlist) is not None:  # `decode` computes no others
             logits = logits[..., :count]
-        normaliser = jax.nn.logsumexp(logits, axis=2)
+        normaliser = log_normaliser(logits) if self.scored else jnp.zeros(logits.shape[:2])
         states = advance_all(self.automata, before.automata, last)
         room = self.options.max_length - 1 - prefix.position[:, None, None]
         for automaton, state in zip(self.automata, states, strict=True):

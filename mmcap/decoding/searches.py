@@ -14,7 +14,7 @@ from mmcap.base.errors import MmcapError
 from mmcap.decoding.beam import beam_search
 from mmcap.decoding.consensus import agreement
 from mmcap.decoding.constraints import automata_for
-from mmcap.decoding.loop import run_until_done
+from mmcap.decoding.loop import Slots, run_until_done
 from mmcap.decoding.options import DecodeOptions
 from mmcap.decoding.problem import Carried, Hypotheses, Problem, Step, append, take
 from mmcap.decoding.processors import Prefix, Processor, Rows, processors_for
@@ -130,25 +130,44 @@ def search(
     >>> found.tokens[:, 0].tolist()
     [[6, 5, 4, 2, 0], [4, 2, 0, 0, 0]]
     """
-    shapes = [jnp.shape(x)[:1] for x in jax.tree.leaves(state)]
-    if len(set(shapes)) != 1 or shapes[0] == ():
-        raise MmcapError("the state must be arrays that all have a row for each image.")
-    if slots is not None and slots < 1:
-        raise MmcapError(f"slots must be at least 1, not {slots}.")
     if vocabulary is not None and special != vocabulary.special:
         raise MmcapError("a vocabulary has its own special tokens. Leave out `special`.")
-    automata = automata_for(options, vocabulary)
+    problem = make_problem(step, options, special, processors, as_slots(slots), vocabulary)
+    return solve(problem, state, draws)
+
+
+def as_slots(size: int | None) -> Slots | None:
+    if size is not None and size < 1:
+        raise MmcapError(f"slots must be at least 1, not {size}.")
+    return None if size is None else Slots(size)
+
+
+def make_problem(
+    step: Step,
+    options: DecodeOptions,
+    special: SpecialTokens,
+    processors: Sequence[Processor],
+    slots: Slots | None,
+    vocabulary: Vocabulary | None,
+) -> Problem:
     processors = [*processors, *processors_for(options, special)]
-    problem = Problem(step, options, special, processors, automata, slots)
-    carried = Carried(state, [jnp.zeros(shapes[0], jnp.int32) for _ in automata])
+    return Problem(step, options, special, processors, automata_for(options, vocabulary), slots)
+
+
+def solve(problem: Problem, state: Any, draws: Any, scores: bool = True) -> Hypotheses:
+    """Run the search that the options ask for. Without `scores`, it may return wrong ones."""
+    options, shapes = problem.options, [jnp.shape(x)[:1] for x in jax.tree.leaves(state)]
+    if len(set(shapes)) != 1 or shapes[0] == ():
+        raise MmcapError("the state must be arrays that all have a row for each image.")
+    carried = Carried(state, [jnp.zeros(shapes[0], jnp.int32) for _ in problem.automata])
     carried = jax.tree.map(lambda x: jnp.asarray(x)[:, None], carried)
     if options.samples:
         if draws is None:
             draws = seeded_draws(options, jnp.arange(shapes[0][0]))
         if jnp.shape(draws) != (needed := (*shapes[0], *draws_shape(options))):
             raise MmcapError(f"draws must have the shape {needed}, not {jnp.shape(draws)}.")
-        samples = _sample(problem, carried, jnp.asarray(draws))
+        samples = _sample(problem._replace(scored=scores), carried, jnp.asarray(draws))
         return samples if options.mbr is None else _by_consensus(problem, samples)
     if options.beam == 1 and options.n_best is None and options.require is None:
-        return _greedy(problem, carried)
+        return _greedy(problem._replace(scored=scores), carried)
     return beam_search(problem, carried)

@@ -1,14 +1,13 @@
 """Captioning every image of a split."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import starmap
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -17,7 +16,9 @@ from mmcap.base.console import note, progress_bar
 from mmcap.base.errors import MmcapError
 from mmcap.data.batches import FILLER, Arrays, SplitInputs, by_length
 from mmcap.data.stream import prefetched
-from mmcap.decoding import Decoded, DecodeOptions, decode, precompute
+from mmcap.decoding import Decoded, DecodeOptions
+from mmcap.decoding.decoder import run_decode
+from mmcap.decoding.loop import Slots
 from mmcap.decoding.sampling import draws_shape
 from mmcap.models.base import Captioner
 from mmcap.runs.run import Trained
@@ -28,8 +29,6 @@ _HYPOTHESES_AT_ONCE, _MOST_SLOTS = 240, 96
 # These bound a batch's memory: its hypotheses, the tokens that they hold, and its source tokens.
 _MOST_HYPOTHESES, _MOST_TOKENS, _MOST_SOURCE_TOKENS = 1 << 14, 1 << 22, 1 << 15
 _MOST_CACHED = 1 << 26  # numbers in the key-value caches of a batch
-
-_precompute = jax.jit(precompute, static_argnums=0)
 
 
 class Member(NamedTuple):
@@ -71,14 +70,10 @@ def _compiled(
     def run(shared: tuple[Any, DecodeOptions], batch: Any) -> Decoded:
         (params, options), (inputs, draws), slots = shared, batch, None
         if devices.on_cpu():
-            slots = min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / _width(options)))
-        found = decode(
-            models, params, inputs, options, draws=draws, slots=slots, vocabulary=vocabulary
-        )
-        if options.n_best or options.mean_logprob:
-            return found
-        # Without its scores, greedy search needs no softmax.
-        return found._replace(scores=jnp.zeros_like(found.scores))
+            size = min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / _width(options)))
+            slots = Slots(size, inputs[0]["index"] == FILLER)
+        scored = bool(options.n_best or options.mean_logprob)
+        return run_decode(models, params, inputs, options, (), draws, slots, vocabulary, scored)
 
     return devices.map_rows(run)
 
@@ -87,7 +82,7 @@ def searcher(
     members: Sequence[Trained], options: DecodeOptions, vocabulary: Vocabulary | None = None
 ) -> Callable[[Sequence[Arrays], np.ndarray | None], Any]:
     """A function from this host's inputs for each member, and any draws, to all hosts' results."""
-    params = [_precompute(member.run.model, member.params) for member in members]
+    params = [member.precomputed for member in members]
     # The program reads neither of these, so neither should make it compile again.
     options = replace(options, batch_size=1, seed=0 if options.samples else None)
     compiled = _compiled(tuple(member.run.model for member in members), vocabulary)
@@ -122,24 +117,33 @@ def _mean_logprob(tokens: list[int], score: float, options: DecodeOptions) -> fl
     return score * length**penalty / length
 
 
-def _caption(
-    vocabulary: Vocabulary, found: Decoded, options: DecodeOptions, items: int, source: list[int]
-) -> Caption:
-    tokens, scores = found.tokens.tolist(), found.scores.tolist()
-    if (options.has_wording or options.min_length) and PAD in tokens[0] and EOS not in tokens[0]:
-        raise MmcapError(
-            "a caption reached a point where the options allow no token. Lower or leave out "
-            "--no-repeat, or ask for less with --prefix, --require, --forbid or --min-length."
-        )
-    texts = list(map(vocabulary.decode, tokens))
-    attended, mean = None, None
-    if found.attention is not None:
-        attended = _attended(vocabulary, tokens[0], np.asarray(found.attention), items, source)
-    if options.mean_logprob:
-        mean = _mean_logprob(tokens[0], scores[0], options)
-    scored = zip(texts, scores[: options.n_best or 0], strict=False)
-    others = [(text, score) for text, score in scored if score > -np.inf]
-    return Caption(texts[0], EOS in tokens[0], others, attended, mean)
+def _captions(
+    vocabulary: Vocabulary,
+    found: Decoded,
+    options: DecodeOptions,
+    items: np.ndarray,
+    sources: np.ndarray,
+) -> Iterator[Caption]:
+    """The captions of a batch's first rows, whose images have these numbers of `items`."""
+    constrained = options.has_wording or options.min_length
+    rows = zip(found.tokens.tolist(), found.scores.tolist(), items, strict=False)
+    for row, (tokens, scores, count) in enumerate(rows):
+        best, ended = tokens[0], EOS in tokens[0]
+        if constrained and PAD in best and not ended:
+            raise MmcapError(
+                "a caption reached a point where the options allow no token. Lower or leave out "
+                "--no-repeat, or ask for less with --prefix, --require, --forbid or --min-length."
+            )
+        texts = list(map(vocabulary.decode, tokens))
+        attended, mean, others = None, None, []
+        if found.attention is not None:
+            weights = np.asarray(found.attention[row])
+            attended = _attended(vocabulary, best, weights, count, sources[row].tolist())
+        if options.mean_logprob:
+            mean = _mean_logprob(best, scores[0], options)
+        if options.n_best:
+            others = [(text, x) for text, x in zip(texts, scores, strict=True) if x > -np.inf]
+        yield Caption(texts[0], ended, others, attended, mean)
 
 
 def _draws(options: DecodeOptions, images: np.ndarray) -> np.ndarray | None:
@@ -185,7 +189,8 @@ def caption_all(
         batches = [own.gather(share, own.common_items, words=words) for _, own in members]
         return rows, batches, _draws(options, share if positions is None else positions[share])
 
-    built, captions = starmap(build, by_length(lengths, size, budget, jax.device_count())), {}
+    built = starmap(build, by_length(lengths, size, budget, jax.device_count()))
+    captions: dict[int, Caption] = {}
     with progress_bar() as bar:
         task = bar.add_task("decoding", total=len(lengths), rate="")
         for rows, batches, draws in prefetched(built):
@@ -193,12 +198,9 @@ def caption_all(
             sources = np.zeros((len(rows), 0), int)
             if options.attention and "source" in batches[0]:
                 sources = hosts.joined(batches[0]["source"])
-            for row, image in enumerate(rows[rows != FILLER]):
-                own = Decoded._make(x if x is None else x[row] for x in found)
-                source = sources[row].tolist()
-                captions[image] = _caption(
-                    trained.run.vocabulary, own, options, items[image], source
-                )
+            real = rows[rows != FILLER]
+            own = _captions(trained.run.vocabulary, found, options, items[real], sources)
+            captions.update(zip(real.tolist(), own, strict=True))
             bar.update(task, completed=len(captions))
     return [captions[image] for image in range(len(lengths))]
 

@@ -25,6 +25,7 @@ from mmcap.config.loading import dotted, from_keys, to_yaml
 from mmcap.data.recipe import Recipe
 from mmcap.data.store import Split, Store
 from mmcap.data.task import FEATURES, Task
+from mmcap.decoding import Precomputed, precompute
 from mmcap.models.base import Captioner, Params
 from mmcap.models.registry import build_model, declared_inputs, initial_params
 from mmcap.runs import training_images
@@ -43,6 +44,8 @@ VERSION = 3
 _QUICK_TO_VERIFY = 1 << 30  # bytes
 SOURCE = "source"
 _CONFIG, _VOCABULARY, SUBWORDS = "config.yaml", "vocabulary.json", "subwords.model"
+
+_precompute = jax.jit(precompute, static_argnums=0)
 
 
 @dataclass(frozen=True)
@@ -277,6 +280,11 @@ class Trained:
     @property
     def epochs(self) -> tuple[int, ...]:
         return self.chosen or (best_epoch(self.run.history())["epoch"],)
+
+    @cached_property
+    def precomputed(self) -> Precomputed:
+        """The parameters with the tables that every search on them needs."""
+        return _precompute(self.run.model, self.params)
 
     def pack(self, folder: Path, to_share: bool = True) -> None:
         """Write a run with only these weights. One `to_share` is in float16 and names no path."""

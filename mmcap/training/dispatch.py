@@ -11,7 +11,6 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -27,7 +26,7 @@ from mmcap.data.tables import Table, tables_of
 from mmcap.data.task import FEATURES
 from mmcap.models.base import Captioner
 from mmcap.training.step import Settings, TrainState, make_update
-from mmcap.training.trainer import Trainer, Update, stacked
+from mmcap.training.trainer import Trainer, Update, keep_one_queued, stacked
 
 RESIDENT_STEPS = 50
 _MOST_STREAMED_STEPS, _STREAMED_BYTES = 16, 32 << 20  # of one chunk
@@ -184,9 +183,7 @@ class Dispatcher:
                     self._on_device,
                 )
                 state = update(state, schedule, chunk)
-                # With one dispatch queued the device is never idle, and a signal is soon heard.
-                jax.block_until_ready(previous)
-                previous = jnp.copy(state.step)  # the state itself is donated to the next
+                previous = keep_one_queued(previous, state)
                 yield Update(state, count, [{"tokens": own_tokens} for own_tokens in tokens])
 
 

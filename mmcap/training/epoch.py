@@ -12,11 +12,12 @@ import numpy as np
 from mmcap.base import devices, hosts
 from mmcap.base.console import progress_bar
 from mmcap.config.effects import for_step
+from mmcap.data.stream import prefetched
 from mmcap.runs.history import PartEpoch
 from mmcap.training.dispatch import dispatcher_for
 from mmcap.training.step import TrainState, make_step
 from mmcap.training.step_log import OnStep, StepLog
-from mmcap.training.trainer import Trainer, Update, stacked
+from mmcap.training.trainer import Trainer, Update, keep_one_queued, stacked
 
 _STEPS_BETWEEN_HOST_POLLS = 16  # asking the other hosts whether to stop empties the device's queue
 
@@ -37,14 +38,17 @@ class Program:
         (epoch, first), run = trainers[0].place, trainers[0].run
         update = make_step(run.model, for_step(run.config.train), self.seeds > 1)
         steps = zip(*[one.feed.epoch(epoch, first) for one in trainers], strict=True)
-        for number, step in enumerate(steps, first):
-            ready = [
-                x.prepare(state.params, y, number) for x, y in zip(trainers, step, strict=True)
-            ]
-            batches, counts = zip(*ready, strict=True)
-            settings = stacked([one.settings(number) for one in trainers], self.seeds)
-            state = update(state, settings, stacked(batches, self.seeds, axis=1))
-            yield Update(state, 1, counts)
+        previous = None
+        with closing(prefetched(steps)) as loaded:
+            for number, step in enumerate(loaded, first):
+                ready = [
+                    x.prepare(state.params, y, number) for x, y in zip(trainers, step, strict=True)
+                ]
+                batches, counts = zip(*ready, strict=True)
+                settings = stacked([one.settings(number) for one in trainers], self.seeds)
+                state = update(state, settings, stacked(batches, self.seeds, axis=1))
+                previous = keep_one_queued(previous, state)
+                yield Update(state, 1, counts)
 
     def updates(
         self, trainers: Sequence[Trainer], state: TrainState

@@ -66,6 +66,16 @@ class Update(NamedTuple):
     counts: Sequence[dict[str, float]]  # what it adds to each trainer's totals on this host
 
 
+def keep_one_queued(previous: jax.Array | None, state: TrainState) -> jax.Array:
+    """Wait for the dispatch before the one that gives this state. Return the next `previous`.
+
+    With one dispatch queued the device is never idle, few batches wait in memory, and a signal is
+    soon heard.
+    """
+    jax.block_until_ready(previous)
+    return jax.numpy.copy(state.step)  # the state itself is donated to the next dispatch
+
+
 def stacked(trees: Sequence[Any], seeds: int, axis: int = 0) -> Any:
     """The trainers' trees as one, for a program that has room for this many seeds.
 

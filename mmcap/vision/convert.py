@@ -42,4 +42,6 @@ def normalised_convolution(tensors: Tensors, convolution: str, batch_norm: str) 
 
 def stacked(layers: Sequence[Tree]) -> Tree:
     """The parameters of `layers.repeated`."""
+    if not layers:
+        return {}
     return jax.tree.map(lambda *leaves: np.stack(leaves), *layers)

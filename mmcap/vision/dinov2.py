@@ -17,9 +17,10 @@ class _Block(nn.Module):
     epsilon: float
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch tokens width"]) -> Array:
+    def __call__(self, x: Float[Array, "batch tokens width"], kept: slice = slice(None)) -> Array:
+        """All tokens are attended to, and those that are `kept` are computed."""
         y = nn.LayerNorm(self.epsilon, name="norm1")(x)
-        x += Attention(self.heads, name="attention")(y, y, y)
+        x = x[:, kept] + Attention(self.heads, name="attention")(y[:, kept], y, y)
         y = Dense(name="up")(nn.LayerNorm(self.epsilon, name="norm2")(x))
         return x + Dense(name="down")(y * (1 + jax.lax.erf(y * 0.5**0.5)) / 2)
 
@@ -37,8 +38,11 @@ class Dinov2(nn.Module):
         first = jnp.repeat(loaded(self, "first"), batch, axis=0)
         x = jnp.concatenate([first, x + loaded(self, "positions")], axis=1)
         x = repeated(_Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)
-        x = nn.LayerNorm(self.epsilon, name="norm")(x)
-        return x[:, 0], x[:, 1:].reshape(batch, side, side, -1)
+        # The vector needs only one token of the last block, which saves time if the map is unused.
+        last = _Block(self.heads, self.epsilon, name="last_block")
+        norm = nn.LayerNorm(self.epsilon, name="norm")
+        vector, grid = norm(last(x, slice(1))), norm(last(x, slice(1, None)))
+        return vector[:, 0], grid.reshape(batch, side, side, -1)
 
 
 def _bicubic(new: int, old: int) -> Float[np.ndarray, "new old"]:
@@ -81,11 +85,13 @@ def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
     resize, grid = _bicubic(side, old), positions[0, 1:].reshape(old, old, -1)
     grid = np.einsum("ya,xb,abw->yxw", resize, resize, grid, optimize=True)
     layers = range(config["num_hidden_layers"])
+    *blocks, last = (_block(under(tensors, f"encoder.layer.{n}")) for n in layers)
     params = {
         "embed": dense(embeddings, "patch_embeddings.projection"),
         "first": embeddings["cls_token"] + positions[:, :1],
         "positions": grid.reshape(1, side * side, -1).astype(np.float32),
-        "blocks": stacked([_block(under(tensors, f"encoder.layer.{n}")) for n in layers]),
+        "blocks": stacked(blocks),
+        "last_block": last,
         "norm": norm(tensors, "layernorm"),
     }
     epsilon = config.get("layer_norm_eps", 1e-6)

@@ -72,15 +72,14 @@ class Extractor:
 
     def _batch(self, pictures: Sequence[Pictures], boxes: Sequence[Item | None]) -> list[Item]:
         rows = np.arange(devices.common_rows(len(pictures))) % len(pictures)
-        (vectors, grids), *detected = (
-            network(np.stack(own)[rows])
-            for network, own in zip(
-                self._networks.values(), zip(*pictures, strict=True), strict=True
-            )
-        )
+        seen = [np.stack(own)[rows] for own in zip(*pictures, strict=True)]
+        detector = self._networks.get("detector")
+        vector_only = detector is None and all(given is None for given in boxes)
+        vectors, grids = self._networks["backbone"](seen[0], vector_only)
+        detected = detector(seen[1]) if detector else None
         items = []
         for row, given in enumerate(boxes):
-            own = {name: x[row] for name, x in detected[0].items()} if detected else given
+            own = {name: x[row] for name, x in detected.items()} if detected else given
             objects = {} if own is None else self._objects(grids[row], own)
             items.append({"image": vectors[row].astype(np.float16), **objects})
         return items

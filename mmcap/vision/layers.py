@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import lax
@@ -65,7 +64,9 @@ class Attention(nn.Module):
             for name, x in (("query", queries), ("key", keys), ("value", values))
         )
         scores = jnp.einsum("bhqd,bhkd->bhqk", q / q.shape[3] ** 0.5, k)
-        mixed = jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores), v)
+        # The softmax's division comes after the mixing, where there are fewer numbers to divide.
+        odds = jnp.exp(scores - scores.max(axis=3, keepdims=True))
+        mixed = jnp.einsum("bhqk,bhkd->bhqd", odds, v) / odds.sum(axis=3, keepdims=True)
         return Dense(name="out")(mixed.swapaxes(1, 2).reshape(queries.shape))
 
 
@@ -75,4 +76,4 @@ def repeated(layer: nn.Module, weights: Any, x: Array, *constants: Array) -> Arr
     def step(x: Array, own: Any) -> tuple[Any, None]:
         return layer.apply({"params": own}, x, *constants), None
 
-    return lax.scan(step, x, weights)[0]
+    return lax.scan(step, x, weights)[0] if weights else x

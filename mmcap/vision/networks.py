@@ -56,7 +56,9 @@ def check_digest(recipe: Recipe, role: str, name: str, digest: str) -> None:
 
 
 @cache
-def _compiled(module: nn.Module) -> Callable[[Any, Any], Any]:
+def _compiled(module: nn.Module, vector_only: bool) -> Callable[[Any, Any], Any]:
+    if vector_only:
+        return devices.map_rows(lambda *arguments: (apply(module, *arguments)[0], None))
     return devices.map_rows(partial(apply, module))
 
 
@@ -78,8 +80,11 @@ class Network:
         self.labels: Mapping[str, str] = config.get("id2label", {})
         self._params = on_devices(params)
 
-    def __call__(self, pictures: UInt8[np.ndarray, "batch height width 3"]) -> Any:
+    def __call__(
+        self, pictures: UInt8[np.ndarray, "batch height width 3"], vector_only: bool = False
+    ) -> Any:
+        """With `vector_only`, a backbone gives None in place of its map."""
         try:
-            return _compiled(self._module)(self._params, pictures)
+            return _compiled(self._module, vector_only)(self._params, pictures)
         except (TypeError, ZeroDivisionError) as error:  # from shapes that do not match
             raise unfit(self.name, error) from error

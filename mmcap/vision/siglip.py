@@ -43,11 +43,11 @@ class _FeedForward(nn.Module):
 class _Block(nn.Module):
     heads: int
     epsilon: float
-    first_output: int = 0  # the tokens before this one are attended to, but not computed
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch tokens width"]) -> Array:
-        y, kept = nn.LayerNorm(self.epsilon, name="norm")(x), slice(self.first_output, None)
+    def __call__(self, x: Float[Array, "batch tokens width"], kept: slice = slice(None)) -> Array:
+        """All tokens are attended to, and those that are `kept` are computed."""
+        y = nn.LayerNorm(self.epsilon, name="norm")(x)
         x = x[:, kept] + Attention(self.heads, name="attention")(y[:, kept], y, y)
         return _FeedForward(self.epsilon, name="feed_forward")(x)
 
@@ -85,7 +85,7 @@ class TextTower(nn.Module):
     def __call__(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch width"]:
         x = loaded(self, "embedding")[tokens] + loaded(self, "positions")[None]
         x = repeated(_Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)
-        x = _Block(self.heads, self.epsilon, first_output=-1, name="last_block")(x)
+        x = _Block(self.heads, self.epsilon, name="last_block")(x, slice(-1, None))
         return _unit(Dense(name="head")(nn.LayerNorm(self.epsilon, name="norm")(x[:, 0])))
 
 

@@ -48,10 +48,10 @@ def _trainer(folder: Path, config: Config, data: Store) -> Trainer:
     return Trainer(run, feed_for(run, training_data(run.config, [data])), state, Progress([]))
 
 
-def _epoch(groups: list[list[Trainer]]) -> tuple[int, float]:
+def _epoch(groups: list[tuple[list[Trainer], Program]]) -> tuple[int, float]:
     tokens, loss = 0, 0.0
-    for group in groups:
-        for trainer, done in zip(group, train_epoch(group), strict=True):
+    for group, program in groups:
+        for trainer, done in zip(group, train_epoch(group, program=program), strict=True):
             # An infinite loss keeps the learning rate where it is, as the peer's stays.
             trainer.progress = Progress([*trainer.progress.history, {"train_loss": np.inf}])
             tokens, loss = tokens + done.tokens, loss + done.loss
@@ -62,7 +62,9 @@ def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     data, configs = Store(folder / "data"), [replace(config, seed=n) for n in range(work.seeds)]
     runs = Path(mkdtemp(dir=folder))
     trainers = [_trainer(runs / str(one.seed), one, data) for one in configs]
-    return lambda: _epoch([trainers] if side == "mmcap" else [[one] for one in trainers])
+    groups = [trainers] if side == "mmcap" else [[one] for one in trainers]
+    programs = [(group, Program(group)) for group in groups]
+    return lambda: _epoch(programs)
 
 
 def _no_arithmetic(*_: Any) -> Callable[[TrainState, Any, Any], TrainState]:
@@ -94,12 +96,13 @@ def feeding(side: str, work: Work, config: Config, folder: Path) -> Round:
 def train_briefly(config: Config, folder: Path) -> None:
     """Leave a packed run that has learnt the generated captions."""
     adam = {"optimizer": "adam", "learning_rate": 4e-3, "halve_below": None, "clip_norm": None}
-    recipe = replace(config.train, average=None, **adam)
+    recipe = replace(config.train, average=None, label_smoothing=0.0, **adam)
     brief = replace(config, train=recipe, model=replace(config.model, dropout=0.0))
     with TemporaryDirectory() as scratch:
         trainer = _trainer(Path(scratch, "run"), brief, Store(folder / "data"))
+        programs = [([trainer], Program([trainer]))]
         for _ in range(_BRIEF_EPOCHS):
-            _epoch([[trainer]])
+            _epoch(programs)
         (folder / trained.RUN).mkdir()
         run = trainer.run
         create_run(folder / trained.RUN, run.config, run.vocabulary, run.metadata)
