@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mmcap import data, decoding, metrics, models
     from mmcap.base.process import configure
     from mmcap.evaluation.evaluate import evaluate
+    from mmcap.evaluation.match import match
     from mmcap.evaluation.score import score
     from mmcap.experiments.ablate import ablate
     from mmcap.experiments.compare import compare
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from mmcap.runs.pack import average, pack
     from mmcap.training.callbacks import Callback
     from mmcap.training.train import train
+    from mmcap.vision.embed import embed
     from mmcap.vision.extract import extract
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "decoding",
     "demo",
     "doctor",
+    "embed",
     "evaluate",
     "export",
     "extract",
@@ -55,6 +58,7 @@ __all__ = [
     "inspect",
     "load",
     "logprob",
+    "match",
     "metrics",
     "models",
     "pack",
@@ -78,6 +82,7 @@ _HOMES = {
     "configure": "base.process",
     "demo": "experiments.demo",
     "doctor": "experiments.doctor",
+    "embed": "vision.embed",
     "evaluate": "evaluation.evaluate",
     "export": "inference.export",
     "extract": "vision.extract",
@@ -85,6 +90,7 @@ _HOMES = {
     "inspect": "runs.inspect",
     "load": "inference.load",
     "logprob": "inference.logprob",
+    "match": "evaluation.match",
     "pack": "runs.pack",
     "prepare": "ingest.prepare",
     "report": "reports.report",

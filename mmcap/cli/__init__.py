@@ -22,12 +22,14 @@ from mmcap.cli import (
     compare,
     demo,
     doctor,
+    embed,
     evaluate,
     export,
     extract,
     generate,
     inspect,
     logprob,
+    match,
     pack,
     prepare,
     report,
@@ -45,6 +47,8 @@ _USE_JAX = (
     caption,
     translate,
     extract,
+    embed,
+    match,
     train,
     generate,
     evaluate,
@@ -81,8 +85,8 @@ def _wrapped(command: Callable[..., None], uses_jax: bool) -> Callable[..., None
 
 
 for module in (
-    *(demo, caption, translate, extract, prepare, inspect, train, generate, evaluate),
-    *(score, logprob, ablate, compare, report, average, pack, export, to_tfds, doctor),
+    *(demo, caption, translate, extract, prepare, embed, inspect, train, generate, evaluate),
+    *(score, match, logprob, ablate, compare, report, average, pack, export, to_tfds, doctor),
 ):
     name = module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(name)(_wrapped(module.command, module in _USE_JAX))

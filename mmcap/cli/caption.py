@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import mmcap
+from mmcap.base.console import note
 from mmcap.base.errors import MmcapError
 from mmcap.cli import options
 from mmcap.cli.output import print_job
@@ -21,6 +22,9 @@ def command(
     source: Annotated[
         str | None, Option(help="A sentence to translate, with the photograph.")
     ] = None,
+    match: Annotated[
+        bool, Option("--match", help="Also give each caption's match with its photograph.")
+    ] = False,
     pictures: Annotated[Path | None, Option(help="Draw each word's box, into this folder.")] = None,
     backbone: Annotated[str | None, Option(help="A folder with the backbone's weights.")] = None,
     detector: Annotated[str | None, Option(help="A folder with the detector's weights.")] = None,
@@ -34,11 +38,14 @@ def command(
     **decoding: Any,
 ) -> None:
     """Describe photographs."""
+    if not model and lang in (None, "en") and source is None:
+        note("for everyday photographs, --model everyday writes much better captions")
     results = mmcap.caption(
         photos,
         model=model or "captioner",
         lang=lang,
         source=source,
+        match=match,
         pictures=pictures,
         backbone=backbone,
         detector=detector,
@@ -58,6 +65,7 @@ def command(
         for result in done:
             name = "" if len(results) == 1 and photos[0].is_file() else f"{result['image']}\t"
             for one in result.get("n_best", [result]):
-                print(name + one["caption"] + (f"\t{one['score']:.2f}" if "score" in one else ""))
+                numbers = [f"{one[key]:.2f}" for key in ("score", "siglip_cosine") if key in one]
+                print(name + "\t".join([one["caption"], *numbers]))
     if errors := [result["error"] for result in results if "error" in result]:
         raise MmcapError("\n       ".join(errors))

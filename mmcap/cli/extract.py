@@ -14,7 +14,10 @@ def command(
     ],
     out: Annotated[Path, Option(help="The folder to write. An unfinished one is resumed.")],
     backbone: Annotated[
-        str, Option(help="dinov2, resnet-50, resnet-101, vgg16, a name on the hub, or a folder.")
+        str,
+        Option(
+            help="dinov2, siglip, resnet-50, resnet-101, vgg16, a name on the hub, or a folder."
+        ),
     ] = "facebook/dinov2-small",
     detector: Annotated[
         str | None, Option(help="Find objects too: detr, a name on the hub, or a folder.")

@@ -42,6 +42,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Lowercase = Annotated[bool, Option("--lowercase", help="Ignore case in sacreBLEU and chrF.")]
 Idf = Annotated[Path | None, Option(help="A data set whose training split weighs CIDEr's n-grams.")]
 Paraphrases = Annotated[Path | None, Option(help="A paraphrase table for METEOR.")]
+Siglip = Annotated[str | None, Option(help="SigLIP's name on the hub, or a folder with it.")]
 PerImage = Annotated[Path | None, Option(help="Write each image's scores to this JSON file.")]
 
 

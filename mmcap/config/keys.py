@@ -43,6 +43,7 @@ class DataConfig:
     drop_source: Share = 0.0
     drop_image: Share = 0.0
     mask_source: Share = 0.0
+    text_noise: Annotated[float, Field(ge=0, le=100)] = 0.0
 
     @field_validator("more_targets", mode="before")
     @classmethod

@@ -33,6 +33,7 @@ class Batch(TypedDict, total=False):
         source_vector: (batch, width) float32. The last state of a transfer model's source model.
         language: (batch,) int32. The language to write, as its place among the model's.
         image_mask: (batch,) bool. False where training hides the image and the objects.
+        image_noise: (batch,) float32. The deviation of the noise that training adds to `image`.
         tokens: (batch, steps) int32. The decoder's input: BOS, and then the previous target.
         targets: (batch, steps) int32. The caption's tokens, EOS, and then zeros.
         weights: (batch, steps) float32. 1 for a real target, and 0 for padding.
@@ -46,6 +47,7 @@ class Batch(TypedDict, total=False):
     source_vector: Float[np.ndarray, "batch width"]
     language: Int[np.ndarray, " batch"]
     image_mask: Bool[np.ndarray, " batch"]
+    image_noise: Float[np.ndarray, " batch"]
     tokens: Int[np.ndarray, "batch steps"]
     targets: Int[np.ndarray, "batch steps"]
     weights: Float[np.ndarray, "batch steps"]
@@ -94,6 +96,7 @@ class SplitInputs:
     sources: SourceSentences | None = None
     scale: float = 1.0  # image and object features are divided by it
     language: int = 0  # the place of the language to write among the model's
+    from_text: bool = False  # whether the image vectors were made from captions
 
     @classmethod
     def of(
@@ -103,7 +106,9 @@ class SplitInputs:
         objects = None
         if "objects" in task.inputs or ("image" in task.inputs and "image" not in split.arrays):
             objects = select_objects(split.arrays, split.rows, config, seed)
-        return cls(task, split.arrays, split.rows, objects, **rest)
+        return cls(
+            task, split.arrays, split.rows, objects, from_text=split.data.origin.from_text, **rest
+        )
 
     @property
     def items(self) -> Int[np.ndarray, " images"]:

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from mmcap.base.console import note, warn
 from mmcap.config.keys import Config
 from mmcap.data.batches import FILLER, Arrays, Examples, SplitInputs, locate_batch
-from mmcap.data.noise import with_noise
+from mmcap.data.noise import with_image_noise, with_noise
 from mmcap.data.objects import select_objects
 from mmcap.data.plan import MAX_SHAPES, Plan, Shape, fastest_steps, fewer_shapes, interleaved
 from mmcap.data.tables import Stored, Table
@@ -85,7 +85,7 @@ class _Part:
         batch = locate_batch(self.inputs, self.examples, np.zeros(0, int), 1, 1)
         if "source" in batch:
             batch = with_noise(batch, self.config.data, np.zeros((0, 2)))
-        return tuple(sorted(batch))
+        return tuple(sorted(with_image_noise(batch, self.config.data, self.inputs.from_text)))
 
 
 class _PartEpoch:
@@ -117,6 +117,7 @@ class _PartEpoch:
         batch = locate_batch(part.inputs, part.examples, chosen, *shape, sentences)
         if "source" in batch:
             batch = with_noise(batch, part.config.data, self._draws(steps, shape[1]))
+        batch = with_image_noise(batch, part.config.data, part.inputs.from_text)
         axes = (len(self._rows), len(steps))
         return {name: x.reshape(axes + x.shape[1:]) for name, x in batch.items()}
 

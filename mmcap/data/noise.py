@@ -1,4 +1,4 @@
-"""Hiding inputs at random in training, so that a model learns to do without them."""
+"""Hiding or blurring inputs at random in training, so that a model does not rely on them."""
 
 import numpy as np
 from jaxtyping import Float
@@ -22,3 +22,14 @@ def with_noise(
         return batch | {"source": source}
     source = np.where(own[:, None] < config.drop_source, PAD, source)
     return batch | {"source": source, "image_mask": own < 1 - config.drop_image}
+
+
+def with_image_noise(batch: Arrays, config: DataConfig, from_text: bool) -> Arrays:
+    """Say how much noise the training step is to add to the image vectors.
+
+    Real photographs get a deviation of zero, so that their batches need no program of their own.
+    """
+    if not config.text_noise or "image" not in batch:
+        return batch
+    deviation = config.text_noise if from_text else 0
+    return batch | {"image_noise": np.full(len(batch["image"]), deviation, np.float32)}

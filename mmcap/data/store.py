@@ -21,7 +21,7 @@ from mmcap.data.containers import open_npy
 from mmcap.data.names import ImageId
 from mmcap.data.recipe import Recipe
 
-VERSION = 1
+VERSION = 2  # only a data set whose features come from text needs it
 KIND = "data set"
 MANIFEST = "manifest.json"
 CAPTIONS = "captions.jsonl"
@@ -43,6 +43,7 @@ class Origin:
     by_position: bool = False  # joined to the images without ids
     ground_truth_boxes: bool = False
     recipe: Recipe | None = None  # if `mmcap extract` made them
+    from_text: bool = False  # `mmcap embed` made them from each image's first caption
 
 
 class SplitOwner(Protocol):

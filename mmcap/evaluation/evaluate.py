@@ -9,6 +9,7 @@ import numpy as np
 
 from mmcap.base import hosts
 from mmcap.base.arguments import checked
+from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike
 from mmcap.base.writing import Snapshot, check_output
@@ -80,6 +81,12 @@ def evaluate_split(
     sheet.settings = f"split:{split.name}|{request.signature}{controls.signature}"
     if split.data.origin.ground_truth_boxes and members[0].inputs.objects is not None:
         sheet.settings += "|boxes:ground-truth"
+    if split.data.origin.from_text and request.task.sees:
+        sheet.settings += "|features:from-text"
+        warn(
+            f"the features of {split.data.path} were made from its references, so these scores "
+            "are higher than they would be on photographs."
+        )
     return texts, sheet
 
 

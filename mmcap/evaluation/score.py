@@ -49,7 +49,7 @@ def _with_image_id(item: Any) -> Any:
     return item
 
 
-def _read_captions(results: Any, encoding: str | None) -> Results:
+def read_captions(results: Any, encoding: str | None) -> Results:
     if isinstance(results, str | os.PathLike):
         return read_results(Path(results), encoding)
     if isinstance(results, Mapping):
@@ -115,7 +115,7 @@ def score(
     before = check_output(Path(per_image), overwrite) if per_image else None
     origin = Path(results) if isinstance(results, str | os.PathLike) else "the list of captions"
     in_file = isinstance(origin, Path)
-    given = _read_captions(results, encoding)
+    given = read_captions(results, encoding)
     ids, captions, lang = given.ids, given.captions, language_code(lang) if lang else None
     if lang and given.lang not in (None, lang):
         warn(f"{origin} says that its captions are in {given.lang!r}. Scoring them as {lang!r}.")

@@ -20,6 +20,7 @@ from mmcap.ingest.results import check_results_path
 from mmcap.runs.ensemble import RunNames
 from mmcap.runs.run import Checkpoint
 from mmcap.vision.photos import photo_names
+from mmcap.vision.sentences import MATCH
 
 _COLUMNS = ("image", "lang", "caption", "mean_logprob", "error")
 _CHUNK = 256  # photographs; a kill loses at most this many
@@ -59,7 +60,7 @@ def _job(out: Path, shard: Shard, overwrite: bool, options: dict[str, Any]) -> B
         raise MmcapError("with --out, the source must be one sentence for all the photographs.")
     if jax.process_count() > 1:
         out = out.with_suffix(f".{shard}{out.suffix}")
-    return BatchJob(out, _COLUMNS, overwrite)
+    return BatchJob(out, _COLUMNS + ((MATCH,) if options.get("match") else ()), overwrite)
 
 
 @checked
@@ -89,7 +90,7 @@ def caption(
         shard: "K/N", to caption only part K of N, with K from 1 to N.
         checkpoint: "best", "last" or an epoch.
         overwrite: Whether to replace existing pictures, or an `out` written with other inputs.
-        options: `lang`, `source` and the decoding options, as in `Model.caption`.
+        options: `lang`, `source`, `match` and the decoding options, as in `Model.describe`.
 
     Returns:
         A dict for each photograph, with "image", "lang" and "caption". For a photograph that

@@ -39,6 +39,7 @@ from mmcap.models import Captioner
 from mmcap.runs.ensemble import RunNames, open_runs
 from mmcap.runs.run import Checkpoint, Trained
 from mmcap.vision.extractor import Extractor, Found
+from mmcap.vision.sentences import MATCH, SentenceEncoder, warn_of_language
 
 _AT_ONCE = 1024  # images whose features are in memory
 
@@ -67,6 +68,22 @@ def _sources(source: str | Iterable[str] | None, count: int) -> list[str]:
     for sentence in sources:
         limits.check_caption(sentence, "the source")
     return sources
+
+
+def _add_matches(
+    encoder: SentenceEncoder, results: list[dict[str, Any]], items: list[Found]
+) -> None:
+    """Add its match with the photograph to each caption, and to each of the n best."""
+    entries, vectors = [], []
+    for result, item in zip(results, items, strict=True):
+        if not isinstance(item, MmcapError):
+            own = [result, *result.get("n_best", ())]
+            entries += own
+            vectors += [item["image"]] * len(own)
+    if entries:
+        found = encoder.match([entry["caption"] for entry in entries], np.stack(vectors))
+        for entry, score in zip(entries, found.tolist(), strict=True):
+            entry[MATCH] = score
 
 
 class Model:
@@ -194,6 +211,13 @@ class Model:
         recipe = replace(recipe, detector=detector, boxes=None)
         return Extractor(recipe, self._backbone, self._detector)
 
+    @cached_property
+    def _sentence_encoder(self) -> SentenceEncoder:
+        run = self._runs[0]
+        if run.recipe is None or "image" not in run.widths:
+            raise MmcapError(f"{run.path} reads no SigLIP vectors. Use `mmcap match` instead.")
+        return SentenceEncoder(run.recipe, self._backbone)
+
     def _request(self, lang: str | None, has_source: bool, options: dict[str, Any]) -> Request:
         run = self._runs[0]
         if not self._widths:
@@ -263,19 +287,21 @@ class Model:
         *,
         lang: str | None = None,
         source: str | Iterable[str] | None = None,
+        match: bool = False,
         **options: Any,
     ) -> list[dict[str, Any]]:
         """Caption images as `caption` does, but return a dict for each.
 
         A dict has "lang" and "caption", and the keys that `n_best` and `attention` add. For a
-        photograph that cannot be read, it has "error" in place of "caption".
+        photograph that cannot be read, it has "error" in place of "caption". With `match`, a model
+        that reads SigLIP features adds "siglip_cosine", the score of `mmcap.match`.
 
         >>> import numpy as np
         >>> (result,) = load("run").describe(np.ones(32), n_best=2)
         >>> sorted(result), len(result["n_best"])
         (['caption', 'lang', 'n_best'], 2)
         """
-        return self._describe_all(_as_list(images), 0, lang, source, **options)
+        return self._describe_all(_as_list(images), 0, lang, source, match, **options)
 
     def _describe_all(
         self,
@@ -283,6 +309,7 @@ class Model:
         first: int,
         lang: str | None = None,
         source: str | Iterable[str] | None = None,
+        match: bool = False,
         **options: Any,
     ) -> list[dict[str, Any]]:
         """`first` is the first image's position in a longer job, on which its samples depend."""
@@ -292,8 +319,14 @@ class Model:
         request, origin = self._request(lang, source is not None, options), self._origin(images)
         results: list[dict[str, Any]] = []
         pairs = zip(self._features(images), sources, strict=True)
+        encoder = self._sentence_encoder if match else None
+        if encoder:
+            warn_of_language(request.task.lang)
         while chunk := list(islice(pairs, _AT_ONCE)):
-            results += self._describe(chunk, request, origin, first + len(results))
+            done = list(self._describe(chunk, request, origin, first + len(results)))
+            if encoder:
+                _add_matches(encoder, done, [item for item, _ in chunk])
+            results += done
         if origin.recipe is not None:
             for found in (one for result in results for one in result.get("objects", ())):
                 found["name"] = self._extractor.labels.get(str(found["label"]))

@@ -83,4 +83,5 @@ def write(
         "digests": {name: digest.hex()[:16] for name, digest in digests.items()},
         "origin": asdict(origin),
     }
-    write_versioned(folder / store.MANIFEST, store.KIND, store.VERSION, manifest)
+    version = store.VERSION if origin.from_text else 1  # which earlier releases can read too
+    write_versioned(folder / store.MANIFEST, store.KIND, version, manifest)

@@ -36,6 +36,8 @@ def _describe_data(
         warnings += statistics.leaks(sentences, theirs, data.languages, str(against))
     if data.origin.by_position:
         warnings.append("the features were joined to the images by position, not by id")
+    if data.origin.from_text:
+        warnings.append("the features were made from the captions, so scores on them are too high")
     if data.origin.ground_truth_boxes:
         warnings.append("the objects are ground truth, so scores that use them are oracle scores")
     return {

@@ -77,8 +77,13 @@ class ScstSampler:
         """Return the batch to update on, and its counts. `place` is the epoch and its step."""
         config, count, images = self._run.config, self._samples, batch["index"]
         inputs = {k: x for k, x in batch.items() if k not in ("tokens", "targets", "weights")}
-        shape = (devices.padded_rows(config.train.batch_size), *draws_shape(self._options))
-        draws = np.random.default_rng([config.seed, 4, *place]).random(shape, np.float32)
+        random = np.random.default_rng([config.seed, 4, *place])
+        rows = devices.padded_rows(config.train.batch_size)
+        draws = random.random((rows, *draws_shape(self._options)), np.float32)
+        if (deviation := inputs.pop("image_noise", None)) is not None:
+            # The update must see the very vectors that the samples were drawn for.
+            noise = random.standard_normal((rows, inputs["image"].shape[1]), np.float32)
+            inputs["image"] = inputs["image"] + deviation[:, None] * hosts.own_share(noise)
         tokens = searcher([trained], self._options)([inputs], hosts.own_share(draws)).tokens
         tokens = hosts.own_share(tokens[..., : _width(tokens)])
         start, real = time.perf_counter(), (images != FILLER)[:, None]

@@ -114,6 +114,10 @@ def make_update(
 
     def update(state: TrainState, settings: Settings, batch: Arrays) -> TrainState:
         key = devices.own_key(jax.random.fold_in(jax.random.key(settings.seed), state.step))
+        if "image_noise" in batch:
+            key, own = jax.random.split(key)
+            noise = batch["image_noise"][:, None] * jax.random.normal(own, batch["image"].shape)
+            batch = batch | {"image": batch["image"] + noise}
         with matmul_precision(config.precision):
             if config.scheduled_sampling:
                 key, own = jax.random.split(key)

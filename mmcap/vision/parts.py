@@ -69,7 +69,7 @@ class Parts:
             np.savez(file, allow_pickle=False, **arrays)
         self._index(path, arrays)
 
-    def _item(self, stamp: str) -> Item:
+    def item(self, stamp: str) -> Item:
         path, row = self._places[stamp]
         arrays = self._read(path)
         stop = arrays["counts"][: row + 1].sum()
@@ -82,11 +82,11 @@ class Parts:
         """Write the outputs, holding one part in memory at a time. Returns the count of objects."""
         out, counts = self._folder.parent, [self._objects[stamp] for stamp in stamps]
         with TemporaryDirectory(dir=self._folder) as scratch:
-            columns, filled = {}, dict.fromkeys(first := self._item(stamps[0]), 0)
+            columns, filled = {}, dict.fromkeys(first := self.item(stamps[0]), 0)
             for name, x in first.items():
                 shape = (len(names) if name == "image" else sum(counts), *x.shape[1:])
                 columns[name] = open_memmap(Path(scratch, name), "w+", x.dtype, shape)
-            for item in map(self._item, stamps):
+            for item in map(self.item, stamps):
                 for name, rows in item.items():
                     columns[name][filled[name] : filled[name] + len(rows)] = rows
                     filled[name] += len(rows)

@@ -11,12 +11,17 @@ from jaxtyping import Float, Int
 from sentencepiece import SentencePieceProcessor
 
 from mmcap.base import devices, hosts
+from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError
 from mmcap.data.recipe import Recipe
+from mmcap.data.store import Origin
 from mmcap.kernels.precision import matmul_precision
 from mmcap.vision import siglip
 from mmcap.vision.networks import check_digest, on_devices, unfit
 from mmcap.vision.published import fetch, fetch_file
+
+LANGUAGE = "en"  # the only one that SigLIP was trained on
+MATCH = "siglip_cosine"  # the name of the score that `SentenceEncoder.match` gives
 
 _ROWS_ON_A_CPU, _ROWS_ON_AN_ACCELERATOR = 16, 256
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -31,6 +36,21 @@ def _compiled(module: nn.Module) -> Callable[[Any, Any], Any]:
     return devices.map_rows(apply)
 
 
+def photograph_recipe(origin: Origin, where: object) -> Recipe:
+    """How a data set's features were extracted, if they come from real photographs."""
+    if origin.recipe is None or origin.from_text:
+        raise MmcapError(
+            f"{where} has no features of photographs from `mmcap extract`. Prepare it with those "
+            "of `mmcap extract --backbone siglip`."
+        )
+    return origin.recipe
+
+
+def warn_of_language(lang: str | None) -> None:
+    if lang not in (None, LANGUAGE):
+        warn(f"SigLIP was trained on English, so its scores of captions in {lang!r} mean little.")
+
+
 class SentenceEncoder:
     """The text tower of a recipe's backbone. `backbone` names another place for its weights."""
 
@@ -39,8 +59,8 @@ class SentenceEncoder:
         check_digest(recipe, "backbone", published.name, published.digest)
         if published.config.get("model_type") != "siglip":
             raise MmcapError(
-                f"{published.name} embeds no sentences. Only SigLIP does, so use features from "
-                "`mmcap extract --backbone siglip`."
+                f"{published.name} embeds no sentences. Only SigLIP does, so this needs a model or "
+                "features that use `siglip`. `mmcap match` can score the captions of any model."
             )
         try:
             self._module, params = siglip.build_text(published)
@@ -74,3 +94,11 @@ class SentenceEncoder:
                 rows = np.minimum(np.arange(start, start + size), len(tokens) - 1)
                 vectors.append(_compiled(self._module)(self._params, tokens[rows]))
         return np.concatenate(vectors)[places.ravel()]
+
+    def match(
+        self, captions: Sequence[str], photographs: Float[np.ndarray, "captions width"]
+    ) -> Float[np.ndarray, " captions"]:
+        """100 times the cosine of each caption's vector and that of its photograph."""
+        photographs = photographs.astype(np.float64)
+        products = (self(captions) * photographs).sum(axis=1)
+        return 100 * products / np.linalg.norm(photographs, axis=1)

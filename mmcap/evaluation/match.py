@@ -1,0 +1,116 @@
+"""Scoring captions against their photographs, without references."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmcap.base.arguments import checked
+from mmcap.base.console import progress_bar
+from mmcap.base.errors import MmcapError, some
+from mmcap.base.files import PathLike
+from mmcap.base.version import __version__
+from mmcap.base.writing import check_output
+from mmcap.data.names import ImageId
+from mmcap.data.recipe import Recipe
+from mmcap.data.store import MANIFEST, Store
+from mmcap.evaluation.score import read_captions
+from mmcap.ingest.features.names import rows_by_image
+from mmcap.ingest.records import Record
+from mmcap.ingest.results import write_rows
+from mmcap.metrics import intervals as bootstrap
+from mmcap.metrics.registry import MetricError, mean
+from mmcap.vision.extractor import Extractor
+from mmcap.vision.photos import photos_in
+from mmcap.vision.sentences import MATCH, SentenceEncoder, photograph_recipe, warn_of_language
+
+
+def _rows(images: Sequence[ImageId], names: Sequence[str], where: Path) -> list[int]:
+    found = rows_by_image(names, [Record(image, None, {}) for image in images])
+    if lacking := [image for image, rows in zip(images, found, strict=True) if not rows]:
+        raise MmcapError(f"{where} has no photograph for {some(lacking)}.")
+    return [rows[0] for rows in found]
+
+
+def _stored(images: Sequence[ImageId], data: Store) -> tuple[np.ndarray, Recipe]:
+    recipe = photograph_recipe(data.origin, data.path)
+    names = [str(image) for split in data.all_splits() for image in split.ids]
+    return data.arrays["image"][_rows(images, names, data.path)], recipe
+
+
+def _extracted(
+    images: Sequence[ImageId], folder: Path, backbone: str | None
+) -> tuple[np.ndarray, Recipe]:
+    paths = photos_in(folder)
+    rows = _rows(images, [path.relative_to(folder).as_posix() for path in paths], folder)
+    extractor, vectors = Extractor(Recipe(backbone or "siglip")), []
+    with progress_bar() as bar:
+        task = bar.add_task("looking", total=len(rows), rate="")
+        for found in extractor(paths[row] for row in rows):
+            if isinstance(found, MmcapError):
+                raise found
+            vectors.append(found["image"])
+            bar.advance(task)
+    return np.stack(vectors), extractor.recipe
+
+
+@checked
+def match(
+    results: PathLike | Iterable[Any] | Mapping[Any, Any],
+    images: PathLike,
+    *,
+    backbone: PathLike | None = None,
+    encoding: str | None = None,
+    intervals: bool = False,
+    per_image: PathLike | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Score any system's English captions by how well they match their photographs.
+
+    The score is 100 times the cosine of SigLIP's vectors for a caption and its photograph.
+
+    Args:
+        results: The captions with their images' ids, in any form that `score` takes. An image may
+            have several.
+        images: The folder of photographs, or a data set with their SigLIP features.
+        backbone: SigLIP's name on the hub, or a folder with its weights and `spiece.model`.
+        encoding: The encoding of `results`, if it is not Unicode.
+        intervals: Whether to add the 95% bootstrap interval, over the images.
+        per_image: A file to write each caption's score to.
+        overwrite: Whether to replace that file if it exists.
+
+    Returns:
+        The mean over the captions as "siglip_cosine", the number of "images", and a "signature".
+
+    >>> match({"dog.jpg": "A dog jumps over a hurdle."}, "photos")["images"]  # doctest: +SKIP
+    1
+    """
+    before = check_output(Path(per_image), overwrite) if per_image else None
+    ids, captions, lang = read_captions(results, encoding)
+    if not ids:
+        raise MmcapError("the captions have no image ids. Pass a table of image_id and caption.")
+    warn_of_language(lang)
+    folder, own = Path(images), str(backbone) if backbone else None
+    place = {image: row for row, image in enumerate(dict.fromkeys(ids))}
+    if (folder / MANIFEST).exists():
+        vectors, recipe = _stored(list(place), Store(folder))
+    else:
+        vectors, recipe = _extracted(list(place), folder, own)
+    encoder, rows = SentenceEncoder(recipe, own), [place[image] for image in ids]
+    found = encoder.match(captions, vectors[rows])
+    if per_image:
+        each = zip(ids, captions, found.tolist(), strict=True)
+        table = [{"image_id": image, "caption": text, MATCH: x} for image, text, x in each]
+        write_rows(Path(per_image), table, before)
+    scores = {MATCH: float(found.mean())}
+    signature = f"mmcap:{__version__}|scale:100|siglip:{encoder.digest[:12]}"
+    if intervals:
+        by_image = np.stack([np.bincount(rows, found / 100), np.bincount(rows)], axis=1)
+        try:
+            low, high = bootstrap.bootstrap_interval(by_image, mean)
+        except MetricError as error:
+            raise MmcapError(f"there is no interval: {error}") from error
+        scores |= {f"{MATCH}_low": low, f"{MATCH}_high": high}
+        signature += f"|{bootstrap.SIGNATURE}"
+    return {**scores, "images": len(place), "signature": signature}

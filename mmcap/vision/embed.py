@@ -1,0 +1,139 @@
+"""A data set whose image vectors are made from its captions, to train without photographs."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmcap.base import limits
+from mmcap.base.arguments import checked
+from mmcap.base.console import note, progress_bar
+from mmcap.base.errors import MmcapError
+from mmcap.base.files import PathLike, read_lines, suffix_of
+from mmcap.base.writing import NOTHING, is_vacant, locked, staged
+from mmcap.data.objects import Item
+from mmcap.data.recipe import Recipe
+from mmcap.data.store import MANIFEST, Origin, Store
+from mmcap.ingest import store_writer
+from mmcap.ingest.records import Record
+from mmcap.ingest.splits import assign_splits
+from mmcap.vision.bridge import Bridge
+from mmcap.vision.parts import Parts
+from mmcap.vision.sentences import LANGUAGE, SentenceEncoder, photograph_recipe
+
+_PART = 1024  # captions; a kill loses at most this many
+
+
+def _lines(path: Path, encoding: str | None) -> list[Record]:
+    """A record for each line. Its id comes from its text, so repeated lines share a split."""
+    by_id: dict[str, Record] = {}
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        limits.check_caption(line, f"{path}, line {number}")
+        if "\t" in line:
+            raise MmcapError(
+                f"{path}, line {number} has a tab. If this is a table, make a data set of it "
+                "with `mmcap prepare`, and pass that."
+            )
+        if line:
+            name = hashlib.sha256(line.encode()).hexdigest()[:16]
+            record = by_id.setdefault(name, Record(name, "train", {LANGUAGE: []}))
+            record.captions[LANGUAGE].append(line)
+    if not (records := list(by_id.values())):
+        raise MmcapError(f"{path} has no captions.")
+    splits = assign_splits(records, seed=0, keep_restval=False)
+    placed = [replace(one, split=split) for one, split in zip(records, splits, strict=True)]
+    return sorted(placed, key=lambda record: record.split or "")
+
+
+def _records(path: Path, encoding: str | None) -> list[Record]:
+    if (path / MANIFEST).exists():
+        records = []
+        for split in (whole.having(LANGUAGE) for whole in Store(path).all_splits()):
+            split.captions(LANGUAGE)  # which refuses a split that has none
+            pairs = zip(split.ids, split.texts, strict=True)
+            records += [Record(image, split.name, texts) for image, texts in pairs]
+        return records
+    if not path.is_file() or suffix_of(path) != ".txt":
+        raise MmcapError(
+            f"{path} is neither a data set nor a .txt file with a caption on each line. "
+            "`mmcap prepare` makes a data set of a table."
+        )
+    return _lines(path, encoding)
+
+
+def fit_bridge(pairs: Store, encoder: SentenceEncoder) -> Bridge:
+    """Fit the map on the training photographs and their first captions."""
+    split = pairs.split("train").having(LANGUAGE)
+    sentences = [own[0] for own in split.captions(LANGUAGE)]
+    return Bridge.fit(encoder(sentences), pairs.arrays["image"][split.rows])
+
+
+def _vectors(
+    sentences: Sequence[str], encoder: SentenceEncoder, parts: Parts
+) -> Iterator[np.ndarray]:
+    """The sentences' vectors in blocks, of which each is stored as soon as it is computed."""
+    with progress_bar() as bar:
+        task = bar.add_task("embedding", total=len(sentences), rate="")
+        for start in range(0, len(sentences), _PART):
+            own = sentences[start : start + _PART]
+            stamps = [hashlib.sha256(f"{encoder.digest}{x}".encode()).hexdigest() for x in own]
+            if lacking := {k: x for k, x in zip(stamps, own, strict=True) if k not in parts}:
+                found = encoder(list(lacking.values())).astype(np.float16)
+                parts.add({k: {"image": x} for k, x in zip(lacking, found, strict=True)})
+            yield np.concatenate([parts.item(stamp)["image"] for stamp in stamps])
+            bar.advance(task, len(own))
+
+
+@checked
+def embed(
+    captions: PathLike,
+    out: PathLike,
+    *,
+    pairs: PathLike | None = None,
+    backbone: PathLike | None = None,
+    encoding: str | None = None,
+) -> dict[str, Any]:
+    """Make a data set to train a captioner on, from English captions without photographs.
+
+    Each image gets the SigLIP vector that its photograph would be expected to have, judging by its
+    first English caption. A model that is trained on these can then read real photographs.
+
+    Args:
+        captions: A data set, whose own features are not used, or a .txt file with a caption on
+            each line.
+        out: The data set to write. The same call resumes an interrupted one.
+        pairs: A data set of real photographs with SigLIP features, from whose training split the
+            relation of captions to photographs is learnt. The default comes from COCO.
+        backbone: SigLIP's name on the hub, or a folder with its weights and `spiece.model`.
+        encoding: The encoding of the .txt file, if it is not Unicode.
+
+    Returns:
+        The data set's manifest, as `prepare` returns it.
+
+    >>> _ = Path("birds.txt").write_text("A robin.\\nTwo swans.\\nA heron in flight.\\n")
+    >>> embed("birds.txt", "birds")["arrays"]["image"]["shape"]  # doctest: +SKIP
+    [3, 768]
+    """
+    if not is_vacant(out := Path(out)):
+        raise MmcapError(f"{out} exists. Choose another --out.")
+    records, paired = _records(Path(captions), encoding), Store(pairs) if pairs else None
+    recipe = photograph_recipe(paired.origin, paired.path) if paired else Recipe("siglip")
+    encoder = SentenceEncoder(recipe, str(backbone) if backbone else None)
+    bridge = fit_bridge(paired, encoder) if paired else Bridge.shipped(encoder.name, encoder.digest)
+    recipe = Recipe(encoder.name, size=recipe.size, digests={"backbone": encoder.digest})
+    work = out.with_name(f".{out.name}.embedding")
+    if work.exists():
+        note(f"resuming from {work}")
+    work.mkdir(parents=True, exist_ok=True)
+    with locked(work, f"another process is writing {out}. Wait for it."):
+        found = _vectors([one.captions[LANGUAGE][0] for one in records], encoder, Parts(work))
+        blocks: Iterator[Item] = ({"image": bridge(x).astype(np.float16)} for x in found)
+        with staged(out, replacing=NOTHING) as folder:
+            origin = Origin(recipe.name, recipe=recipe, from_text=True)
+            store_writer.write(folder, records, blocks, origin)
+    shutil.rmtree(work)
+    return Store(out).manifest
