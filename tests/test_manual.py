@@ -38,9 +38,9 @@ BRIEF = {
     "train.loader": "plain",
 }
 SMALL = {"model.hidden": 8, "data.min_count": 1, "decode.max_length": 8}
-# These have tests of their own. Of ship and agreement, only the functions they call are tested.
+# These have tests of their own. Of the last four, only the functions they call are tested.
 ELSEWHERE = re.compile(
-    r"(PYTHON=\S+ )?scripts/(demo|test|benchmark|compile|check-gpu|ship|agreement)"
+    r"(PYTHON=\S+ )?scripts/(demo|test|benchmark|compile|check-gpu|ship|agreement|everyday|expert)"
     r"|MMCAP_COORDINATOR=|python examples/"
 )
 
@@ -106,7 +106,7 @@ def home(real, tmp_path_factory):
 def _shrunk(function, config, data, out, overrides=(), **options):
     """A model that starts from a shipped one keeps its size."""
     given = overrides if isinstance(overrides, dict) else dict(x.split("=") for x in overrides)
-    small = {} if str(options.get("init")) == "captioner" else SMALL
+    small = {} if str(options.get("init")) in ("captioner", "everyday") else SMALL
     if "translator" in str(config) and small:
         small = small | {"model.layers": 1}
     epochs = {"train.max_epochs": 2} if "train.keep_epochs" in given else {}

@@ -97,3 +97,13 @@ def test_translations_that_a_spreadsheet_saved_are_read_in_their_order(tmp_path)
     assert mmcap.score(saved, references)["bleu4"] == pytest.approx(100)
     with pytest.raises(MmcapError, match="Sort by it"):
         mmcap.score(write(saved, ["source;line;translation", *rows[::-1]]), references)
+
+
+def test_a_line_that_could_not_be_translated_is_not_scored_as_empty(tmp_path):
+    rows = [
+        "line,source,translation,mean_logprob,error",
+        "1,A dog.,Ein Hund.,-0.1,",
+        "2,,,,too long",
+    ]
+    with pytest.raises(MmcapError, match="line 3 has no translation, but: too long"):
+        mmcap.score(write(tmp_path / "out.csv", rows), [["Ein Hund."], ["Eine Katze."]])

@@ -16,6 +16,7 @@ from mmcap.base.tables import as_csv
 from mmcap.base.writing import Snapshot, write_json, write_text
 from mmcap.data.names import ImageId
 from mmcap.ingest.readers import delimited, json_table
+from mmcap.ingest.readers.csv_cells import split_rows
 from mmcap.ingest.readers.rows import Row
 from mmcap.ingest.records import IMAGE_EXTENSION
 
@@ -146,6 +147,14 @@ def _translated_json(path: Path, text: str) -> Results:
     return Results(None, [row["translation"] for row in rows])
 
 
+def _refuse_failed_rows(path: Path, lines: Sequence[str]) -> None:
+    """Their translation is an empty cell, which would otherwise be scored."""
+    if (layout := delimited.find_layout(lines)) and "error" in layout.headings:
+        for number, cells in split_rows(path, lines, layout.delimiter, layout.first_row):
+            if error := dict(zip(layout.headings, cells, strict=False)).get("error"):
+                raise MmcapError(f"{path}, line {number} has no translation, but: {error:.200}")
+
+
 def _translated_table(path: Path, lines: Sequence[str]) -> Results | None:
     """The CSV that `translate` writes, however it was saved again. None for any other file."""
     if suffix_of(path) not in _DELIMITED:
@@ -153,9 +162,10 @@ def _translated_table(path: Path, lines: Sequence[str]) -> Results | None:
     for number, line in enumerate(lines[: delimited.MOST_TITLE_LINES]):
         if {"line", "source", "translation"} <= set(re.findall(r"\w+", line.lower())):
             headings = re.sub(r"\bline\b", "id", line.lower()).replace("translation", "caption")
+            renamed = [*lines[:number], headings, *lines[number + 1 :]]
             with muted():  # the other columns need no note
-                table = delimited.rows(path, [*lines[:number], headings, *lines[number + 1 :]])
-                ids, captions, _ = _from_rows(path, table)
+                _refuse_failed_rows(path, renamed)
+                ids, captions, _ = _from_rows(path, delimited.rows(path, renamed))
             if ids != [str(n) for n in range(1, len(captions) + 1)]:
                 raise MmcapError(f"the column `line` of {path} must count 1, 2, 3. Sort by it.")
             return Results(None, list(map(_unescape, captions)))
