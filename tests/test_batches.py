@@ -110,9 +110,9 @@ def test_tf_data_and_the_plain_iterator_give_the_same_batches(monkeypatch):
         batch = {"image": np.full((2, step % 3), step, np.float32), "tokens": np.int32([step])}
         return batch | ({"image_mask": np.array([True, False])} if step % 2 else {})
 
-    through_tf = stream.open_stream("tf.data")(build, 9)
+    through_tf = stream.open_stream("tf.data", {})(build, 9)
     monkeypatch.setattr(stream, "find_spec", lambda _: None)
-    plain = stream.open_stream("tf.data")(build, 9)
+    plain = stream.open_stream("tf.data", {})(build, 9)
     assert type(through_tf) is not type(plain)
     for ours, theirs in zip(through_tf, plain, strict=True):
         assert ours.keys() == theirs.keys()

@@ -107,3 +107,6 @@ def test_a_line_that_could_not_be_translated_is_not_scored_as_empty(tmp_path):
     ]
     with pytest.raises(MmcapError, match="line 3 has no translation, but: too long"):
         mmcap.score(write(tmp_path / "out.csv", rows), [["Ein Hund."], ["Eine Katze."]])
+    rows = ["image,lang,caption,mean_logprob,error", "a.jpg,en,A dog.,-0.1,", "b.jpg,en,,,damaged"]
+    with pytest.raises(MmcapError, match="line 3 has no caption, but: damaged"):
+        mmcap.score(write(tmp_path / "out.csv", rows), {"a.jpg": ["A dog."], "b.jpg": ["A cat."]})

@@ -8,7 +8,7 @@ from pycocoevalcap.cider.cider import Cider
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.ingest.results import check_results_path, read_entries, write_results
+from mmcap.ingest.results import check_results_path, read_results, write_results
 
 REFERENCES = {
     7: ["A dog runs fast.", "A brown\ndog."],
@@ -121,7 +121,7 @@ def test_results_are_written_as_their_suffix_says_and_read_back(tmp_path, suffix
     else:
         rows = list(csv.reader(lines, delimiter="," if suffix == "csv" else "\t"))
         assert rows[:2] == [["image_id", "caption"], ["'-a.jpg", '\'=SUM(1), "a dog"; runs']]
-    assert read_entries(path) == list(AWKWARD.items())
+    assert read_results(path)[:2] == (list(AWKWARD), list(AWKWARD.values()))
     references = {image: [text + " here"] for image, text in AWKWARD.items()}
     options = {"metrics": "bleu1,cider,chrf"}
     assert mmcap.score(path, references, **options) == mmcap.score(results, references, **options)
@@ -175,7 +175,7 @@ def test_captions_that_look_like_a_table_can_be_named_as_lines(tmp_path):
 
 def test_coco_results_may_have_any_other_keys(tmp_path):
     entry = {"image_id": 7, "caption": "['a']", "captions": ["b"], "image": {}, "split": 1}
-    assert read_entries(write(tmp_path / "out.json", [entry])) == [(7, "['a']")]
+    assert read_results(write(tmp_path / "out.json", [entry]))[:2] == ([7], ["['a']"])
 
 
 def test_ids_in_a_results_file_are_never_scored_as_words(tmp_path):

@@ -54,7 +54,7 @@ def test_skipping_scores_and_padding_changes_no_other_token():
     params["output_bias"] = params["output_bias"].at[EOS].set(-99)
     options, padding = DecodeOptions(max_length=5), np.array([False, True, False, True])
     slots = Slots(3, padding)
-    found = jax.jit(lambda: run_decode(model, params, batch, options, (), None, slots, None, False))
+    found = jax.jit(lambda: run_decode(model, params, batch, options, slots=slots, scored=False))
     tokens = np.asarray(found().tokens)
     assert_array_equal(tokens[~padding], jitted(model, params, batch, options).tokens[~padding])
     assert (tokens[padding, :, 1:] == PAD).all()
@@ -70,3 +70,31 @@ def test_a_long_beam_search_reads_each_hypothesis_from_the_right_place_of_the_ca
         tokens = np.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=BOS)
         losses = losses_of(model, params, batch | {"tokens": tokens, "targets": targets})
         assert_allclose(scores, -(losses * (targets != PAD)).sum(axis=1), rtol=1e-4)
+
+
+def test_a_users_own_search_may_reorder_the_whole_state():
+    model, params, batch = random_model("transformer/tiny", "model.layers=1")
+
+    @jax.jit
+    def after(first, order):
+        def call(method, *arguments):
+            return model.apply({"params": params}, *arguments, method=method)
+
+        memory, state = call("start_search", *call("encode", batch, False), 4)
+        state = jax.tree.map(lambda x: jax.numpy.stack([x, x], axis=1), state)
+        _, state = call("step", memory, state, first, first[:, 0] * 0)
+        state = jax.tree.map(lambda x: x[:, order], state)
+        return call("step", memory, state, first * 0 + 7, first[:, 0] * 0 + 1)[0]
+
+    batch = jax.tree.map(jax.numpy.asarray, batch)
+    first, order = jax.numpy.array([[5, 6]] * 4), np.array([1, 0])
+    assert_allclose(after(first, order), after(first[:, order], order[::-1]), atol=1e-5)
+
+
+def test_a_gradient_can_be_exported():
+    model, params, batch = random_model("elliott/mlm")
+    gradient = jax.jit(jax.grad(lambda params: losses_of(model, params, batch).sum()))
+    exported = jax.export.export(gradient)(params)
+    jax.tree.map(
+        lambda a, b: assert_allclose(a, b, atol=1e-5), exported.call(params), gradient(params)
+    )

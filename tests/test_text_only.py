@@ -130,7 +130,8 @@ def test_what_cannot_be_embedded_is_named(home, tmp_path):
     pairs = {"pairs": home / "pairs"}
     for captions, options, message in [
         (home / "text.csv", pairs, "neither a data set nor a .txt"),
-        (write(tmp_path / "tabs.txt", ["1.jpg\ta dog"]), pairs, "line 1 has a tab"),
+        (write(tmp_path / "tabs.txt", ["one\ta dog"]), pairs, "line 1 has a tab"),
+        (write(tmp_path / "kaggle.txt", ["image,caption", "1.jpg,A dog."]), pairs, "is a table"),
         (write(tmp_path / "empty.txt", [" "]), pairs, "has no captions"),
         (tmp_path / "german", pairs, "no 'en' captions"),
         (home / "text", {"pairs": home / "text"}, "no features of photographs"),
@@ -168,6 +169,8 @@ def test_the_match_is_the_cosine_of_the_two_vectors(home, tmp_path):
     assert looked["siglip_cosine"] == pytest.approx(expected.mean(), abs=0.02)
     with pytest.raises(MmcapError, match="no photograph for"):
         mmcap.match({"other.png": "a dog"}, home / "pairs")
+    with pytest.raises(MmcapError, match="no photograph for"):
+        mmcap.match({"elsewhere/2.png": "a dog"}, home / "photos")
     with pytest.raises(MmcapError, match="no image ids"):
         mmcap.match(["a dog"], home / "pairs")
 

@@ -41,7 +41,7 @@ def _through_tf_data(
 
 
 def open_stream(
-    loader: str, dtypes: Mapping[str, np.dtype] | None = None
+    loader: str, dtypes: Mapping[str, np.dtype]
 ) -> Callable[[Callable[[int], Arrays], int], Iterator[Arrays]]:
     """Return a function of (build, steps) that yields build(0), ..., build(steps - 1).
 
@@ -50,7 +50,7 @@ def open_stream(
     if loader == "plain" or find_spec("tensorflow") is None:
         return lambda build, steps: map(build, range(steps))
     tf = tensorflow()
-    return lambda build, steps: _through_tf_data(tf, build, steps, {**_DTYPES, **(dtypes or {})})
+    return lambda build, steps: _through_tf_data(tf, build, steps, {**_DTYPES, **dtypes})
 
 
 def prefetched(items: Iterator[T]) -> Generator[T, None, None]:

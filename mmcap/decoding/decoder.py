@@ -82,9 +82,8 @@ class _Member:
         self.model, self._variables = model, params._asdict()
         self.inputs = as_arrays(inputs)
         self._encoded = self._call("encode", self.inputs, False)
-        self._memory, self.first_state = self._call(
-            "start_search", *self._encoded, options.max_length
-        )
+        self._memory, state = self._call("start_search", *self._encoded, options.max_length)
+        self.first_state = self._call("_for_own_search", state)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return self.model.apply(self._variables, *arguments, method=method)
@@ -166,9 +165,8 @@ def decode(
     >>> run(model, params, batch, DecodeOptions(beam=3, n_best=2, max_length=6)).tokens.shape
     (2, 2, 6)
     """
-    return run_decode(
-        model, params, inputs, options, processors, draws, as_slots(slots), vocabulary
-    )
+    given = {"processors": processors, "draws": draws, "vocabulary": vocabulary}
+    return run_decode(model, params, inputs, options, slots=as_slots(slots), **given)
 
 
 def run_decode(
@@ -176,11 +174,12 @@ def run_decode(
     params: Any,
     inputs: Any,
     options: DecodeOptions,
-    processors: Sequence[Processor],
-    draws: Any,
-    slots: Slots | None,
-    vocabulary: Vocabulary | None,
-    scores: bool = True,
+    *,
+    processors: Sequence[Processor] = (),
+    draws: Any = None,
+    slots: Slots | None = None,
+    vocabulary: Vocabulary | None = None,
+    scored: bool = True,
 ) -> Decoded:
     """`decode` for the commands, which save the work on padding rows and on unread scores."""
 
@@ -194,7 +193,7 @@ def run_decode(
             draws = seeded_draws(options, first.inputs["index"])
         step, special = _ensemble(members), SpecialTokens()
         problem = make_problem(step, options, special, processors, slots, vocabulary)
-        found = solve(problem, states, draws, scores)
+        found = solve(problem, states, draws, scored)
         return Decoded(*found, first.attention(found.tokens[:, 0]) if options.attention else None)
 
     with matmul_precision(options.precision):

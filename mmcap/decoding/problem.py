@@ -12,7 +12,7 @@ from mmcap.decoding.constraints import States, advance_all, needed_after
 from mmcap.decoding.loop import Slots
 from mmcap.decoding.options import DecodeOptions
 from mmcap.decoding.processors import Prefix, Processor, Rows
-from mmcap.kernels.cache import Cache
+from mmcap.kernels.cache import InPlace
 from mmcap.kernels.precision import matmul_precision
 from mmcap.kernels.top_k import log_normaliser
 from mmcap.text.vocabulary import SpecialTokens
@@ -55,8 +55,8 @@ class Problem(NamedTuple):
         """The processed logits, the log of the model's own normaliser, and the next state."""
         with matmul_precision(self.options.precision):
             logits, model = self.step(before.model, last, prefix.position, prefix.rows)
-        if (count := self.options.shortlist) is not None:  # `decode` computes no others
-            logits = logits[..., :count]
+        # A user's step function gives all the logits, even if there is a shortlist.
+        logits = logits[..., : self.options.shortlist]
         normaliser = log_normaliser(logits) if self.scored else jnp.zeros(logits.shape[:2])
         states = advance_all(self.automata, before.automata, last)
         room = self.options.max_length - 1 - prefix.position[:, None, None]
@@ -78,12 +78,16 @@ def append(tokens: Array, position: Int[Array, " batch"], last: Int[Array, "batc
 
 
 def take(tree: Any, columns: Int[Array, "batch chosen"]) -> Any:
-    """Choose among each image's hypotheses. A `Cache` only grows a column for each of them."""
+    """Choose among each image's hypotheses.
+
+    What stays `InPlace` is not reordered. After the first step, which has one hypothesis, it is
+    repeated to the width of the beam.
+    """
     rows = jnp.arange(columns.shape[0])[:, None]
 
-    def chosen(x: Any) -> Any:
-        if not isinstance(x, Cache):
-            return x[rows, columns]
-        return Cache(jnp.broadcast_to(x.entries, (*columns.shape, *x.entries.shape[2:])))
+    def chosen(part: Any) -> Any:
+        if not isinstance(part, InPlace):
+            return part[rows, columns]
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (*columns.shape, *x.shape[2:])), part)
 
-    return jax.tree.map(chosen, tree, is_leaf=lambda x: isinstance(x, Cache))
+    return jax.tree.map(chosen, tree, is_leaf=lambda part: isinstance(part, InPlace))

@@ -154,8 +154,8 @@ def make_problem(
     return Problem(step, options, special, processors, automata_for(options, vocabulary), slots)
 
 
-def solve(problem: Problem, state: Any, draws: Any, scores: bool = True) -> Hypotheses:
-    """Run the search that the options ask for. Without `scores`, it may return wrong ones."""
+def solve(problem: Problem, state: Any, draws: Any, scored: bool = True) -> Hypotheses:
+    """Run the search that the options ask for. Unless `scored`, its scores may mean nothing."""
     options, shapes = problem.options, [jnp.shape(x)[:1] for x in jax.tree.leaves(state)]
     if len(set(shapes)) != 1 or shapes[0] == ():
         raise MmcapError("the state must be arrays that all have a row for each image.")
@@ -166,8 +166,8 @@ def solve(problem: Problem, state: Any, draws: Any, scores: bool = True) -> Hypo
             draws = seeded_draws(options, jnp.arange(shapes[0][0]))
         if jnp.shape(draws) != (needed := (*shapes[0], *draws_shape(options))):
             raise MmcapError(f"draws must have the shape {needed}, not {jnp.shape(draws)}.")
-        samples = _sample(problem._replace(scored=scores), carried, jnp.asarray(draws))
+        samples = _sample(problem._replace(scored=scored), carried, jnp.asarray(draws))
         return samples if options.mbr is None else _by_consensus(problem, samples)
     if options.beam == 1 and options.n_best is None and options.require is None:
-        return _greedy(problem._replace(scored=scores), carried)
+        return _greedy(problem._replace(scored=scored), carried)
     return beam_search(problem, carried)

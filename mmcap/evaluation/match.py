@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmcap.base.arguments import checked
+from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.console import progress_bar
 from mmcap.base.errors import MmcapError, some
 from mmcap.base.files import PathLike
@@ -33,29 +33,34 @@ def _rows(images: Sequence[ImageId], names: Sequence[str], where: Path) -> list[
     return [rows[0] for rows in found]
 
 
-def _stored(images: Sequence[ImageId], data: Store) -> tuple[np.ndarray, Recipe]:
-    recipe = photograph_recipe(data.origin, data.path)
+def _stored(images: Sequence[ImageId], data: Store) -> np.ndarray:
     names = [str(image) for split in data.all_splits() for image in split.ids]
-    return data.arrays["image"][_rows(images, names, data.path)], recipe
+    return data.arrays["image"][_rows(images, names, data.path)]
 
 
-def _extracted(
-    images: Sequence[ImageId], folder: Path, backbone: str | None
-) -> tuple[np.ndarray, Recipe]:
+def _photographs(images: Sequence[ImageId], folder: Path) -> list[Path]:
+    """An id is a path within the folder. Otherwise any folders in it must fit the whole path."""
     paths = photos_in(folder)
-    rows = _rows(images, [path.relative_to(folder).as_posix() for path in paths], folder)
-    extractor, vectors = Extractor(Recipe(backbone or "siglip")), []
+    names = [path.relative_to(folder).as_posix() for path in paths]
+    if not set(map(str, images)) <= set(names):
+        names = [(folder.resolve() / name).as_posix() for name in names]
+    return [paths[row] for row in _rows(images, names, folder)]
+
+
+def _extracted(photographs: Sequence[Path], recipe: Recipe) -> np.ndarray:
+    vectors = []
     with progress_bar() as bar:
-        task = bar.add_task("looking", total=len(rows), rate="")
-        for found in extractor(paths[row] for row in rows):
+        task = bar.add_task("looking", total=len(photographs), rate="")
+        for found in Extractor(recipe)(photographs):
             if isinstance(found, MmcapError):
                 raise found
             vectors.append(found["image"])
             bar.advance(task)
-    return np.stack(vectors), extractor.recipe
+    return np.stack(vectors)
 
 
 @checked
+@takes_urls(images="read")
 def match(
     results: PathLike | Iterable[Any] | Mapping[Any, Any],
     images: PathLike,
@@ -94,10 +99,14 @@ def match(
     folder, own = Path(images), str(backbone) if backbone else None
     place = {image: row for row, image in enumerate(dict.fromkeys(ids))}
     if (folder / MANIFEST).exists():
-        vectors, recipe = _stored(list(place), Store(folder))
+        data = Store(folder)
+        encoder = SentenceEncoder(photograph_recipe(data), own)
+        vectors = _stored(list(place), data)
     else:
-        vectors, recipe = _extracted(list(place), folder, own)
-    encoder, rows = SentenceEncoder(recipe, own), [place[image] for image in ids]
+        photographs = _photographs(list(place), folder)
+        encoder = SentenceEncoder(Recipe("siglip"), own)
+        vectors = _extracted(photographs, encoder.recipe)
+    rows = [place[image] for image in ids]
     found = encoder.match(captions, vectors[rows])
     if per_image:
         each = zip(ids, captions, found.tolist(), strict=True)

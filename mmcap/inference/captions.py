@@ -63,6 +63,11 @@ def _width(options: DecodeOptions) -> int:
     return max(options.beam * banks, draws_shape(options)[0])
 
 
+def _slots(options: DecodeOptions) -> int:
+    """The images that a CPU decodes at once."""
+    return min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / _width(options)))
+
+
 @lru_cache(64)
 def _compiled(
     models: tuple[Captioner, ...], vocabulary: Vocabulary | None
@@ -70,10 +75,10 @@ def _compiled(
     def run(shared: tuple[Any, DecodeOptions], batch: Any) -> Decoded:
         (params, options), (inputs, draws), slots = shared, batch, None
         if devices.on_cpu():
-            size = min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / _width(options)))
-            slots = Slots(size, inputs[0]["index"] == FILLER)
+            slots = Slots(_slots(options), inputs[0]["index"] == FILLER)
         scored = bool(options.n_best or options.mean_logprob)
-        return run_decode(models, params, inputs, options, (), draws, slots, vocabulary, scored)
+        given = {"draws": draws, "slots": slots, "vocabulary": vocabulary, "scored": scored}
+        return run_decode(models, params, inputs, options, **given)
 
     return devices.map_rows(run)
 
@@ -167,6 +172,8 @@ def _batch_size(members: Sequence[Member], options: DecodeOptions, images: int) 
     tokens = min(_MOST_TOKENS, _MOST_CACHED // max(1, cached))
     hypotheses = min(_MOST_HYPOTHESES, tokens // options.max_length)
     rows = min(options.batch_size, max(1, hypotheses // _width(options)))
+    if cached and devices.on_cpu():  # taking turns in the slots would copy the caches at each step
+        rows = min(rows, max(1, _slots(options) // 2) * jax.device_count())
     return min(devices.padded_rows(rows), devices.common_rows(images))
 
 

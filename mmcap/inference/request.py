@@ -23,16 +23,21 @@ def warn_if_untrained(run: Run, task: Task) -> None:
 def options_for(run: Run, given: Mapping[str, Any]) -> DecodeOptions:
     """The run's decoding options with the given ones, once they are known to suit it."""
     options = resolve_options(run.config.decode, given)
-    if options.shortlist is not None and run.config.data.subwords:
+    if options.shortlist is None:
+        return options
+    if run.config.data.subwords:
         raise MmcapError(
             f"{run.path} writes subwords, which are not ordered by frequency. Leave out "
             "--shortlist."
         )
-    if options.shortlist is not None and run.metadata.init:
+    # A packed run does not name the run that it started from, but its metrics have its scores.
+    if run.metadata.init or any("start" in line for line in run.history()[:1]):
         warn(
             f"{run.path} was fine-tuned, so the shortlist holds the most frequent words of the run "
             "that it started from. The words that it learnt later come last."
         )
+    if "source" in run.widths or run.config.data.more_targets:
+        warn(f"the languages of {run.path} share one vocabulary, and so also share the shortlist.")
     return options
 
 

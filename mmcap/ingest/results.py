@@ -20,8 +20,6 @@ from mmcap.ingest.readers.csv_cells import split_rows
 from mmcap.ingest.readers.rows import Row
 from mmcap.ingest.records import IMAGE_EXTENSION
 
-Entry = tuple[ImageId, str]
-
 _DELIMITED = (".csv", ".tsv")
 _NAME_AND_CAPTION = re.compile(rf"[^\t]+{IMAGE_EXTENSION}\"?[\t,;|]")
 _NUMBER_AND_CAPTION = re.compile(r'"?\d+"?[\t,;|]')
@@ -125,7 +123,7 @@ def _from_rows(path: Path, rows: Iterable[Row]) -> Results:
     return Results(ids, captions, (languages.pop() or None) if len(languages) == 1 else None)
 
 
-def _is_table(path: Path, lines: Sequence[str]) -> bool:
+def is_table(path: Path, lines: Sequence[str]) -> bool:
     """Whether the lines hold ids as well as captions."""
     filled = [line for line in lines if line.strip()]
     if not filled:
@@ -147,12 +145,13 @@ def _translated_json(path: Path, text: str) -> Results:
     return Results(None, [row["translation"] for row in rows])
 
 
-def _refuse_failed_rows(path: Path, lines: Sequence[str]) -> None:
-    """Their translation is an empty cell, which would otherwise be scored."""
+def _refuse_failed_rows(path: Path, lines: Sequence[str], kind: str) -> None:
+    """A batch job's row with an error has an empty cell, which would otherwise be scored."""
     if (layout := delimited.find_layout(lines)) and "error" in layout.headings:
         for number, cells in split_rows(path, lines, layout.delimiter, layout.first_row):
-            if error := dict(zip(layout.headings, cells, strict=False)).get("error"):
-                raise MmcapError(f"{path}, line {number} has no translation, but: {error:.200}")
+            row = dict(zip(layout.headings, cells, strict=False))
+            if row.get("error") and row.get("caption") == "":
+                raise MmcapError(f"{path}, line {number} has no {kind}, but: {row['error']:.200}")
 
 
 def _translated_table(path: Path, lines: Sequence[str]) -> Results | None:
@@ -164,7 +163,7 @@ def _translated_table(path: Path, lines: Sequence[str]) -> Results | None:
             headings = re.sub(r"\bline\b", "id", line.lower()).replace("translation", "caption")
             renamed = [*lines[:number], headings, *lines[number + 1 :]]
             with muted():  # the other columns need no note
-                _refuse_failed_rows(path, renamed)
+                _refuse_failed_rows(path, renamed, "translation")
                 ids, captions, _ = _from_rows(path, delimited.rows(path, renamed))
             if ids != [str(n) for n in range(1, len(captions) + 1)]:
                 raise MmcapError(f"the column `line` of {path} must count 1, 2, 3. Sort by it.")
@@ -182,15 +181,8 @@ def read_results(path: Path, encoding: str | None = None) -> Results:
     lines = split_lines(text, path)
     if translations := _translated_table(path, lines):
         return translations
-    if not _is_table(path, lines):
+    if not is_table(path, lines):
         return Results(None, [line.strip() for line in lines])
+    _refuse_failed_rows(path, lines, "caption")
     ids, captions, lang = _from_rows(path, delimited.rows(path, lines))
     return Results(list(map(_unescape, ids or ())), list(map(_unescape, captions)), lang)
-
-
-def read_entries(path: Path, encoding: str | None = None) -> list[Entry]:
-    """The (image id, caption) pairs of a file that has ids. An image may recur."""
-    ids, captions, _ = read_results(path, encoding)
-    if ids is None:
-        raise MmcapError(f"{path} has no image ids. Start it with `image_id,caption`.")
-    return list(zip(ids, captions, strict=True))

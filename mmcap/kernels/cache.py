@@ -1,52 +1,58 @@
-"""A search's cache of keys and values, which stays in place when hypotheses change places.
+"""A search's cache of keys and values, which can stay in place when hypotheses change places.
 
-Each hypothesis writes into its own column of the beam. It carries only the columns in which its
-earlier steps were written, so a beam search reorders a few integers and not the whole cache.
+Each hypothesis writes a step into its own column of the beam. It remembers the columns in which its
+earlier steps were written, so a beam search reorders those few integers and not the whole cache.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-Columns = Int[Array, "batch beam length"]  # where each step of each hypothesis is stored
+Entries = Float[Array, "batch beam length width"]
+Origins = Int[Array, "batch beam length"]  # the column that holds each step of each hypothesis
 
 _STEPS_AT_ONCE, _MOST_BRANCHES = 16, 4
 
 
-class Cache(NamedTuple):
-    """A search leaves these entries where they are. Once a search runs, they have a beam axis."""
+class InPlace(NamedTuple):
+    """The part of a search's state that mmcap's searches do not reorder."""
 
-    entries: Array
-
-
-def with_own_column(columns: Columns, position: Int[Array, " batch"]) -> Columns:
-    """Record that each hypothesis stores this step in its own column."""
-    _, beam, length = columns.shape
-    now = jnp.arange(length)[None, None] == position[:, None, None]
-    return jnp.where(now, jnp.arange(beam)[None, :, None], columns)
+    arrays: Any
 
 
-def stored(cache: Cache, new: Float[Array, "batch beam width"], position: Array) -> Cache:
-    return Cache(cache.entries.at[jnp.arange(new.shape[0]), :, position].set(new))
+def own_columns(entries: Entries) -> Origins:
+    """The origins of hypotheses that have written all their steps themselves."""
+    return jnp.broadcast_to(jnp.arange(entries.shape[1])[None, :, None], entries.shape[:3])
 
 
-def read(cache: Cache, columns: Columns, position: Array, use: Callable[[Array], Array]) -> Array:
-    """Call `use` on each hypothesis's entries, of shape (batch, beam, steps, width).
+def write_step(
+    entries: Entries, new: Float[Array, "batch beam width"], position: Int[Array, " batch"]
+) -> Entries:
+    return entries.at[jnp.arange(new.shape[0]), :, position].set(new)
+
+
+def on_written_steps(
+    function: Callable[[Array], Array],
+    entries: Entries,
+    origins: Origins,
+    position: Int[Array, " batch"],
+) -> Array:
+    """Call the function on each hypothesis's entries, of shape (batch, beam, steps, width).
 
     The steps include all up to `position`. A CPU leaves out most of those that are still empty.
     """
-    rows, length = jnp.arange(columns.shape[0])[:, None, None], columns.shape[2]
+    rows, length = jnp.arange(origins.shape[0])[:, None, None], origins.shape[2]
 
-    def first(steps: int, entries: Array) -> Array:
-        return use(entries[rows, columns[..., :steps], jnp.arange(steps)[None, None]])
+    def on_first(steps: int, entries: Array) -> Array:
+        return function(entries[rows, origins[..., :steps], jnp.arange(steps)[None, None]])
 
-    def fewest_steps(entries: Array) -> Array:
+    def on_fewest(entries: Array) -> Array:
         sizes = [*range(_STEPS_AT_ONCE, length, _STEPS_AT_ONCE)][: _MOST_BRANCHES - 1]
-        branches = [partial(first, steps) for steps in [*sizes, length]]
+        branches = [partial(on_first, steps) for steps in [*sizes, length]]
         return lax.switch(position.max() // _STEPS_AT_ONCE, branches, entries)
 
-    return lax.platform_dependent(cache.entries, cpu=fewest_steps, default=partial(first, length))
+    return lax.platform_dependent(entries, cpu=on_fewest, default=partial(on_first, length))

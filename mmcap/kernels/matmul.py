@@ -6,7 +6,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
 from mmcap.kernels.sharding import is_partitioned
@@ -38,15 +37,12 @@ def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns ro
     """Transpose now, in memory.
 
     Otherwise XLA folds the transpose into the matmul that reads it. On a CPU that picks a slower
-    kernel, and inside a scan it repeats the transposing at every step. Asking for the layout gets
-    a transpose that is five times as fast as one that is fused with a reshape.
+    kernel, and inside a scan it repeats the transposing at every step. This does not use
+    `in_memory`, because fused with its reshape, a transpose takes five times as long.
     """
-    if is_partitioned(matrix):
-        return in_memory(matrix.T)
 
     def on_a_cpu(matrix: Array) -> Array:
-        by_rows = with_layout_constraint(lax.optimization_barrier(matrix).T, Layout((0, 1)))
-        return lax.optimization_barrier(by_rows)
+        return lax.optimization_barrier(lax.optimization_barrier(matrix).T)
 
     return lax.platform_dependent(matrix, cpu=on_a_cpu, default=jnp.transpose)
 

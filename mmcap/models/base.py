@@ -168,6 +168,10 @@ class Captioner(nn.Module):
         """Turn the result of `encode` into what `step` reads, for instance by adding a cache."""
         return memory, state
 
+    def _for_own_search(self, state: State) -> State:
+        """The result of `start_search`, in a form that only mmcap's searches can reorder."""
+        return state
+
     def step(
         self,
         memory: Memory,

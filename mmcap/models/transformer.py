@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mmcap.config.models import TransformerConfig
-from mmcap.kernels.cache import Cache, Columns, read, stored, with_own_column
+from mmcap.kernels.cache import Entries, InPlace, Origins, on_written_steps, own_columns, write_step
 from mmcap.models.base import Attention, Memory, State
 from mmcap.models.blocks import CrossAttention, FeedForward, softmax_over
 from mmcap.models.inputs import Inputs
@@ -46,14 +46,14 @@ class SelfAttention(CrossAttention):
     def step(
         self,
         x: Float[Array, "batch beam hidden"],
-        cache: Cache,
-        columns: Columns,
+        cache: Entries,
+        origins: Origins,
         position: Int[Array, " batch"],
-    ) -> tuple[Float[Array, "batch beam hidden"], Cache]:
+    ) -> tuple[Float[Array, "batch beam hidden"], Entries]:
         """Store this step's key and value, and attend to all those that are stored."""
         y, width = self.norm(x), self.hidden // self.heads
         query = self.query(y).reshape(*x.shape[:2], 1, self.heads, width) / width**0.5
-        cache = stored(cache, jnp.concatenate([self.key(y), self.value(y)], axis=2), position)
+        cache = write_step(cache, jnp.concatenate([self.key(y), self.value(y)], axis=2), position)
 
         def attend(entries: Array) -> Array:
             entries = entries.reshape(*entries.shape[:3], 2, self.heads, width)
@@ -63,7 +63,7 @@ class SelfAttention(CrossAttention):
             weights = softmax_over(scores, seen[:, None, None]).swapaxes(2, 3)
             return (weights[..., None] * values).sum(axis=2).reshape(x.shape)
 
-        return self.out(read(cache, columns, position, attend)), cache
+        return self.out(on_written_steps(attend, cache, origins, position)), cache
 
 
 @register(TransformerConfig)
@@ -131,10 +131,14 @@ class Transformer(Translator):
         return self.output_norm(x), weights
 
     def start_search(self, memory: Memory, state: State, max_length: int) -> tuple[Memory, State]:
-        """The state is each layer's cache of keys and values, and where each step lies in it."""
-        shape = (memory["present"].shape[0], max_length)
-        caches = [Cache(jnp.zeros((*shape, 2 * self.hidden))) for _ in range(self.layers)]
-        return memory, {"caches": caches, "columns": jnp.zeros(shape, jnp.int32)}
+        """The state is each layer's cache of keys and values."""
+        shape = (memory["present"].shape[0], max_length, 2 * self.hidden)
+        return memory, [jnp.zeros(shape) for _ in range(self.layers)]
+
+    def _for_own_search(self, state: State) -> State:
+        if type(self).step is not Transformer.step:  # a subclass's step may expect the plain state
+            return state
+        return InPlace(state), jnp.zeros(state[0].shape[:2], jnp.int32)
 
     def step(
         self,
@@ -143,11 +147,14 @@ class Transformer(Translator):
         tokens: Int[Array, "batch beam"],
         position: Int[Array, " batch"],
     ) -> tuple[Float[Array, "batch beam hidden"], State]:
-        added = sinusoids(position, self.hidden) + memory["language"]
-        x, caches = self._scaled(tokens) + added[:, None], []
-        columns = with_own_column(state["columns"], position)
-        for depth, cache in enumerate(state["caches"]):
-            change, cache = self.decoder_attention[depth].step(x, cache, columns, position)
+        in_place = isinstance(state[0], InPlace)
+        caches = list(state[0].arrays if in_place else state)
+        origins = own_columns(caches[0])
+        if in_place:
+            is_earlier = jnp.arange(origins.shape[2])[None, None] < position[:, None, None]
+            origins = jnp.where(is_earlier, state[1], origins)
+        x = self._scaled(tokens) + (sinusoids(position, self.hidden) + memory["language"])[:, None]
+        for depth, attention in enumerate(self.decoder_attention):
+            change, caches[depth] = attention.step(x, caches[depth], origins, position)
             x, _ = self._rest_of_layer(depth, x + change, memory, False)
-            caches.append(cache)
-        return self.output_norm(x), {"caches": caches, "columns": columns}
+        return self.output_norm(x), (InPlace(caches), origins) if in_place else caches

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmcap.base import limits
-from mmcap.base.arguments import checked
+from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.console import note, progress_bar
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, read_lines, suffix_of
@@ -20,6 +20,7 @@ from mmcap.data.recipe import Recipe
 from mmcap.data.store import MANIFEST, Origin, Store
 from mmcap.ingest import store_writer
 from mmcap.ingest.records import Record
+from mmcap.ingest.results import is_table
 from mmcap.ingest.splits import assign_splits
 from mmcap.vision.bridge import Bridge
 from mmcap.vision.parts import Parts
@@ -31,13 +32,14 @@ _PART = 1024  # captions; a kill loses at most this many
 def _lines(path: Path, encoding: str | None) -> list[Record]:
     """A record for each line. Its id comes from its text, so repeated lines share a split."""
     by_id: dict[str, Record] = {}
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    lines = read_lines(path, encoding)
+    advice = "Make a data set of it with `mmcap prepare`, and pass that."
+    if is_table(path, lines):
+        raise MmcapError(f"{path} is a table of images and captions. {advice}")
+    for number, line in enumerate(lines, 1):
         limits.check_caption(line, f"{path}, line {number}")
         if "\t" in line:
-            raise MmcapError(
-                f"{path}, line {number} has a tab. If this is a table, make a data set of it "
-                "with `mmcap prepare`, and pass that."
-            )
+            raise MmcapError(f"{path}, line {number} has a tab, as in a table. {advice}")
         if line:
             name = hashlib.sha256(line.encode()).hexdigest()[:16]
             record = by_id.setdefault(name, Record(name, "train", {LANGUAGE: []}))
@@ -51,11 +53,15 @@ def _lines(path: Path, encoding: str | None) -> list[Record]:
 
 def _records(path: Path, encoding: str | None) -> list[Record]:
     if (path / MANIFEST).exists():
-        records = []
-        for split in (whole.having(LANGUAGE) for whole in Store(path).all_splits()):
-            split.captions(LANGUAGE)  # which refuses a split that has none
-            pairs = zip(split.ids, split.texts, strict=True)
-            records += [Record(image, split.name, texts) for image, texts in pairs]
+        everything = [
+            Record(image, split.name, texts)
+            for split in Store(path).all_splits()
+            for image, texts in zip(split.ids, split.texts, strict=True)
+        ]
+        if not (records := [one for one in everything if one.captions.get(LANGUAGE)]):
+            raise MmcapError(f"{path} has no {LANGUAGE!r} captions, and SigLIP reads no others.")
+        if lacking := len(everything) - len(records):
+            note(f"left out {lacking:,} images that have no English caption")
         return records
     if not path.is_file() or suffix_of(path) != ".txt":
         raise MmcapError(
@@ -89,6 +95,7 @@ def _vectors(
 
 
 @checked
+@takes_urls(captions="read", pairs="read")
 def embed(
     captions: PathLike,
     out: PathLike,
@@ -121,11 +128,10 @@ def embed(
     if not is_vacant(out := Path(out)):
         raise MmcapError(f"{out} exists. Choose another --out.")
     records, paired = _records(Path(captions), encoding), Store(pairs) if pairs else None
-    recipe = photograph_recipe(paired.origin, paired.path) if paired else Recipe("siglip")
+    recipe = photograph_recipe(paired) if paired else Recipe("siglip")
     encoder = SentenceEncoder(recipe, str(backbone) if backbone else None)
     bridge = fit_bridge(paired, encoder) if paired else Bridge.shipped(encoder.name, encoder.digest)
-    recipe = Recipe(encoder.name, size=recipe.size, digests={"backbone": encoder.digest})
-    work = out.with_name(f".{out.name}.embedding")
+    work = out.resolve().with_name(f".{out.resolve().name}.embedding")
     if work.exists():
         note(f"resuming from {work}")
     work.mkdir(parents=True, exist_ok=True)
@@ -133,7 +139,7 @@ def embed(
         found = _vectors([one.captions[LANGUAGE][0] for one in records], encoder, Parts(work))
         blocks: Iterator[Item] = ({"image": bridge(x).astype(np.float16)} for x in found)
         with staged(out, replacing=NOTHING) as folder:
-            origin = Origin(recipe.name, recipe=recipe, from_text=True)
+            origin = Origin(encoder.name, recipe=encoder.recipe, from_text=True)
             store_writer.write(folder, records, blocks, origin)
     shutil.rmtree(work)
     return Store(out).manifest

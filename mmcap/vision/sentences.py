@@ -14,7 +14,7 @@ from mmcap.base import devices, hosts
 from mmcap.base.console import warn
 from mmcap.base.errors import MmcapError
 from mmcap.data.recipe import Recipe
-from mmcap.data.store import Origin
+from mmcap.data.store import Store
 from mmcap.kernels.precision import matmul_precision
 from mmcap.vision import siglip
 from mmcap.vision.networks import check_digest, on_devices, unfit
@@ -36,14 +36,14 @@ def _compiled(module: nn.Module) -> Callable[[Any, Any], Any]:
     return devices.map_rows(apply)
 
 
-def photograph_recipe(origin: Origin, where: object) -> Recipe:
+def photograph_recipe(data: Store) -> Recipe:
     """How a data set's features were extracted, if they come from real photographs."""
-    if origin.recipe is None or origin.from_text:
+    if data.origin.recipe is None or data.origin.from_text or "image" not in data.arrays:
         raise MmcapError(
-            f"{where} has no features of photographs from `mmcap extract`. Prepare it with those "
-            "of `mmcap extract --backbone siglip`."
+            f"{data.path} has no features of photographs from `mmcap extract`. Prepare it with "
+            "those of `mmcap extract --backbone siglip`."
         )
-    return origin.recipe
+    return data.origin.recipe
 
 
 def warn_of_language(lang: str | None) -> None:
@@ -72,6 +72,9 @@ class SentenceEncoder:
         except (OSError, RuntimeError) as error:
             raise MmcapError(f"cannot read {path}. Delete it and fetch it again.") from error
         self.name, self.digest = published.name, published.digest
+        # The recipe by which the other tower embeds photographs in the same space
+        size = siglip.image_size(published)
+        self.recipe = Recipe(self.name, size=size, digests={"backbone": self.digest})
         self._length, self._params = len(params["positions"]), on_devices(params)
 
     def tokens(self, sentences: Sequence[str]) -> Int[np.ndarray, "sentences length"]:

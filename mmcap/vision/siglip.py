@@ -123,6 +123,10 @@ def _pool(head: Tensors) -> Tree:
     return {"query": query, "key": key, "value": value, "out": dense(head, "attention.out_proj")}
 
 
+def image_size(published: Published) -> int:
+    return int((_BASE | published.config.get("vision_config", {}))["image_size"])
+
+
 def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
     config, tensors, blocks = _tower(published, "vision")
     if size != config["image_size"]:

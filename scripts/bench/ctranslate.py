@@ -4,7 +4,6 @@ Its beam search ends once enough hypotheses have finished, whereas mmcap's goes 
 still win. So a few translations differ.
 """
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import ctranslate2
 import numpy as np
 from ctranslate2.specs import TransformerSpec
+from joblib import cpu_count
 
 from bench import trained
 from bench.works import Round, Work
@@ -58,8 +58,8 @@ def _spec(config: Config, w: Mapping[str, np.ndarray]) -> TransformerSpec:
 
 
 def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
-    config, vocabulary, weights, inputs = trained.read(folder)
-    spec, names = _spec(config, weights), list(map(str, range(len(vocabulary))))
+    own, vocabulary, weights, inputs = trained.read(folder)
+    spec, names = _spec(own, weights), list(map(str, range(len(vocabulary))))
     spec.register_source_vocabulary(names)
     spec.register_target_vocabulary(names)
     spec.config.bos_token = spec.config.decoder_start_token = str(BOS)
@@ -74,7 +74,7 @@ def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
         str(folder / "ctranslate2"),
         device="cuda" if _ON_GPU else "cpu",
         compute_type="float32",
-        inter_threads=1 if _ON_GPU else os.cpu_count(),
+        inter_threads=1 if _ON_GPU else cpu_count(),
         intra_threads=1,
     )
     sources = [[str(token) for token in row if token != PAD] for row in inputs["source"].tolist()]

@@ -68,8 +68,9 @@ def extracting(side: str, work: Work, config: Config, folder: Path) -> Round:
             while batch := list(islice(decoded, _BATCH)):
                 small, *large = map(_pixels, zip(*batch, strict=True), work.networks)
                 found = backbone(small)
-                vectors, _ = found.pooler_output.cpu(), found.last_hidden_state.cpu()
+                vectors = found.pooler_output.cpu()
                 for network, pixels in zip(detector, large, strict=True):
+                    found.last_hidden_state.cpu()  # which the objects are pooled from
                     network(pixels).logits.softmax(2).cpu()
         return len(photos), {"vector": vectors[-1].tolist()}
 
