@@ -109,12 +109,12 @@ def train_briefly(config: Config, folder: Path) -> None:
     export(folder, jax.device_get(trainer.state.params))
 
 
-def train_really(name: str, folder: Path) -> None:
+def train_really(folder: Path, name: str, *overrides: str) -> None:
     """Leave a copy of the shipped model, or a run of the config that is trained to its end."""
     if name in shipped_runs():
         open_run(name).copy_to(folder / trained.RUN)
     else:
-        mmcap.train(name, folder / "data", folder / trained.RUN)
+        mmcap.train(name, folder / "data", folder / trained.RUN, overrides)
     export(folder, jax.device_get(Run(folder / trained.RUN).best().params))
 
 

@@ -54,7 +54,7 @@ def main(side: str, name: str, folder: str, *overrides: str) -> None:
             module.train_briefly(config, Path(folder))
             reply = {}
         elif request == "train really":
-            module.train_really(MODELS[work.model].real, Path(folder))
+            module.train_really(Path(folder), *MODELS[work.model].real)
             reply = {}
         elif request == "about":
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -12,6 +12,7 @@ from mmcap.config.loading import load_config
 Round = Callable[[], tuple[int, Any]]
 _EVERY_WORD_AND_OBJECT = ("data.min_count=1", "data.object_order=file", "data.subwords=null")
 _CONSTANT_RATE = ("train.warmup_steps=0", "train.decay=none", "train.accumulate=1")
+_BRIEFLY = ("train.max_epochs=5", "train.warmup_steps=200", "train.decay=linear")
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Model:
     features: int  # their width, or 0 for a model that translates
     objects: int  # the most that an image has
     squares: int  # a token's matmuls before the output layer, in square matrices of its width
-    real: str  # on real data: the config to train, or the shipped model
+    real: tuple[str, ...]  # on real data: a shipped model, or a config to train and its overrides
 
     def settings(self, overrides: list[str]) -> list[str]:
         return [*_EVERY_WORD_AND_OBJECT, *_CONSTANT_RATE, *overrides]
@@ -36,10 +37,26 @@ class Model:
 
 # The papers' sizes. Elliott's vocabulary is that of Multi30K German, and MAT's that of COCO.
 MODELS = {
-    "mlm": Model("elliott/mlm", 5382, 4096, 0, 8, "elliott/mlm_fast"),
-    "mat": Model("mat/mat", 8791, 2048, 7, 11, "mat/mat_fast"),
-    "translator": Model("translator/text", 6000, 0, 0, 44, "translator-en-de"),
-    "transformer": Model("transformer/tiny", 10_000, 0, 0, 80, "transformer-en-de"),
+    "mlm": Model(
+        "elliott/mlm", 5382, 4096, 0, 8, ("elliott/mlm", *_BRIEFLY, "train.learning_rate=8e-3")
+    ),
+    "mat": Model(
+        "mat/mat",
+        8791,
+        2048,
+        7,
+        11,
+        ("mat/mat_adam", *_BRIEFLY, "train.learning_rate=3e-3", "model.hidden=256"),
+    ),
+    "translator": Model("translator/text", 6000, 0, 0, 44, ("translator-en-de",)),
+    "transformer": Model(
+        "transformer/tiny",
+        10_000,
+        0,
+        0,
+        80,
+        ("transformer/tiny", *_BRIEFLY, "train.learning_rate=3e-3", "train.accumulate=1"),
+    ),
 }
 
 
