@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from mmcap.reports.report import report
     from mmcap.runs.inspect import inspect
     from mmcap.runs.pack import average, pack
+    from mmcap.runs.remember import remember
     from mmcap.training.callbacks import Callback
     from mmcap.training.train import train
     from mmcap.vision.embed import embed
@@ -63,6 +64,7 @@ __all__ = [
     "models",
     "pack",
     "prepare",
+    "remember",
     "report",
     "score",
     "to_tfds",
@@ -93,6 +95,7 @@ _HOMES = {
     "match": "evaluation.match",
     "pack": "runs.pack",
     "prepare": "ingest.prepare",
+    "remember": "runs.remember",
     "report": "reports.report",
     "score": "evaluation.score",
     "to_tfds": "ingest.to_tfds",

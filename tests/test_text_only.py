@@ -3,6 +3,8 @@
 import csv
 import json
 
+import jax
+import jax.numpy as jnp
 import networks
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from formats import write, write_csv
 from helpers import ROOT, invoke, last_state
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from scipy.special import softmax
 from sklearn.linear_model import Ridge
 from test_vision import cosines
 
@@ -17,6 +20,8 @@ import mmcap
 from mmcap import MmcapError
 from mmcap.data.recipe import Recipe
 from mmcap.data.store import Store
+from mmcap.models.recall import Recall
+from mmcap.runs.remember import recall_weights
 from mmcap.runs.run import Run
 from mmcap.training.task_data import feed_for, training_data
 from mmcap.vision import embed
@@ -147,7 +152,7 @@ def test_what_cannot_be_embedded_is_named(home, tmp_path):
 def test_a_version_2_data_set_opens_whole():
     data = Store(ROOT / "tests/frozen/v2/from_text")
     assert (data.manifest["version"], data.origin.from_text) == (2, True)
-    assert data.arrays["image"].shape == (3, 768)
+    assert data.arrays["image"].shape == data.arrays["sentence"].shape == (3, 768)
     assert sum(len(split.captions("en")) for split in data.all_splits()) == 3
 
 
@@ -194,3 +199,41 @@ def test_caption_gives_the_same_match(home, tmp_path):
 def test_a_model_on_other_features_has_no_match(trained):
     with pytest.raises(MmcapError, match="mmcap match"):
         mmcap.load(trained("elliott/mlm")).describe(np.ones(32), match=True)
+
+
+def test_recall_mixes_in_the_images_of_the_captions_that_match():
+    random = np.random.default_rng(0)
+    sentences, photos = random.normal(0.1, 0.05, (40, 6)), random.normal(0, 0.1, (3, 6))
+    images = sentences @ random.normal(size=(6, 6)) + 0.3
+    shares, mean = softmax(photos @ sentences.T / 0.008, axis=1), images.mean(axis=0)
+    expected = mean + 0.5 * (photos - mean) + 0.7 * (shares @ images - mean)
+    params = jax.tree.map(jnp.asarray, recall_weights(sentences, images, scale=0.25))
+    found = Recall(40).apply({"params": params}, jnp.asarray(photos / 0.25))
+    assert_allclose(found, expected / 0.25, atol=1e-4)
+
+
+def test_a_run_that_remembers_captions_decodes_packs_and_starts_another(home, tmp_path, capsys):
+    keys = {k: x for k, x in SMALL.items() if k != "model.image"} | {"data.subwords": None}
+    keys |= {"train.warmup_steps": 0, "train.average": None, "train.max_epochs": 3}
+    plain, out, text = tmp_path / "plain", tmp_path / "out", home / "embedded"
+    mmcap.train("translator/everyday", text, plain, keys)
+    assert "96 captions" in invoke("remember", plain, "--data", text, "--out", out)
+    mmcap.pack(out, tmp_path / "packed")
+    photos = [home / f"photos/{number}.png" for number in range(4)]
+    options = {"backbone": home / "siglip", "mean_logprob": True}
+    before, after, packed = (
+        [x["mean_logprob"] for x in mmcap.caption(photos, model=run, **options)]
+        for run in (plain, out, tmp_path / "packed")
+    )
+    assert packed == pytest.approx(after, abs=0.01)
+    assert after != pytest.approx(before, abs=1e-4)
+    with pytest.raises(MmcapError, match="training stores no captions"):
+        mmcap.train(out / "config.yaml", text, tmp_path / "again")
+    mmcap.train("translator/everyday", text, tmp_path / "again", keys, init=out)
+    assert "remembers are left out" in capsys.readouterr().err
+    for run, data, message in [
+        (plain, home / "pairs", "no vectors"),
+        (home / "run", text, "no trans"),
+    ]:
+        with pytest.raises(MmcapError, match=message):
+            mmcap.remember(run, data, tmp_path / "refused")

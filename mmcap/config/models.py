@@ -1,10 +1,10 @@
 """The `model.*` keys of each kind of model, and the table of kinds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
 from mmcap.base.errors import MmcapError, unknown
 
@@ -60,6 +60,7 @@ class TranslatorConfig(ModelConfig):
     words: bool = True
     objects: bool = True
     image: bool = True
+    remembered: NonNegativeInt = field(default=0, kw_only=True)
 
     @field_validator("heads")
     @classmethod

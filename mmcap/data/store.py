@@ -27,6 +27,7 @@ MANIFEST = "manifest.json"
 CAPTIONS = "captions.jsonl"
 _AXES = {
     "image": 2,
+    "sentence": 2,
     "object_offsets": 1,
     "object_features": 2,
     "object_boxes": 2,
@@ -193,7 +194,7 @@ class Store:
                 raise self._damaged("object_offsets.npy", "it does not rise once for each image")
             objects = offsets[-1]
         for name in self.arrays.keys() - {"object_offsets"}:
-            if len(self.arrays[name]) != (images if name == "image" else objects):
+            if len(self.arrays[name]) != (objects if name.startswith("object_") else images):
                 raise self._damaged(f"{name}.npy", "it has the wrong number of rows")
 
     @property

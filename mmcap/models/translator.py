@@ -23,6 +23,7 @@ from mmcap.data.task import FEATURES
 from mmcap.models.base import BY_LANGUAGE, Attention, Captioner, Memory, State
 from mmcap.models.blocks import Bidirectional, CrossAttention, DecoderLstm, FeedForward
 from mmcap.models.inputs import Inputs, batch_size, require
+from mmcap.models.recall import Recall
 from mmcap.models.registry import register
 from mmcap.text.vocabulary import PAD
 
@@ -44,6 +45,7 @@ class Translator(Captioner):
         objects: Whether to read the objects.
         image: Whether to read the image vector.
         language_count: The number of languages to write. The batch's "language" picks one.
+        remembered: The number of captions that `mmcap.remember` has stored in its weights.
 
     >>> import jax, numpy as np
     >>> model = Translator(vocabulary_size=50, hidden=8, layers=1)
@@ -62,6 +64,7 @@ class Translator(Captioner):
     objects: bool = True
     image: bool = True
     language_count: int = 1
+    remembered: int = 0
 
     compile_cost: ClassVar[int] = 6
 
@@ -84,6 +87,7 @@ class Translator(Captioner):
         self.languages = self.param(BY_LANGUAGE, small, (self.language_count, hidden))
         self.project_image, self.project_objects = self.linear(), self.linear()
         self.attention = [CrossAttention(hidden, self.heads, bfloat16) for _ in layers]
+        self.recall = Recall(self.remembered)
         self.refine = FeedForward(bfloat16)
         self.words_norm, self.features_norm, self.output_norm = (nn.LayerNorm() for _ in range(3))
         self._set_up_layers()
@@ -108,7 +112,8 @@ class Translator(Captioner):
         batch = batch_size(inputs)
         x, count = jnp.zeros((batch, 1, self.hidden)), jnp.zeros((batch, 1), jnp.int32)
         if self.image:
-            x = self.project_image(self.drop(inputs["image"], train))[:, None]
+            image = self.recall(inputs["image"]) if self.remembered else inputs["image"]
+            x = self.project_image(self.drop(image, train))[:, None]
         if self.objects:
             objects = self.project_objects(self.drop(inputs["objects"], train))
             count = inputs["object_count"][:, None]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mmcap.base import urls
-from mmcap.base.console import muted, warn
+from mmcap.base.console import muted, note, warn
 from mmcap.base.errors import MmcapError
 from mmcap.base.writing import NOTHING, staged
 from mmcap.config.keys import Config
@@ -174,6 +174,14 @@ def create(
     checkpoint: Checkpoint = "best",
 ) -> Run:
     """Make the folder, with its source model inside: a finished one, or one yet to train."""
+    if getattr(config.model, "remembered", 0):
+        raise MmcapError(
+            "training stores no captions. Set model.remembered=0, and run `mmcap remember` after."
+        )
+    if parent is not None and getattr(parent.config.model, "remembered", 0):
+        note(
+            f"the captions that {parent.path} remembers are left out. `mmcap remember` adds yours."
+        )
     if config.train.self_critical:
         _check_self_critical(config, parent)
     if parent is not None:

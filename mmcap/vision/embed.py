@@ -137,7 +137,9 @@ def embed(
     work.mkdir(parents=True, exist_ok=True)
     with locked(work, f"another process is writing {out}. Wait for it."):
         found = _vectors([one.captions[LANGUAGE][0] for one in records], encoder, Parts(work))
-        blocks: Iterator[Item] = ({"image": bridge(x).astype(np.float16)} for x in found)
+        blocks: Iterator[Item] = (
+            {"image": bridge(x).astype(np.float16), "sentence": x} for x in found
+        )
         with staged(out, replacing=NOTHING) as folder:
             origin = Origin(encoder.name, recipe=encoder.recipe, from_text=True)
             store_writer.write(folder, records, blocks, origin)
