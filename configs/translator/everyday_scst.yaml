@@ -12,4 +12,4 @@ train:
   weight_decay: 0
   label_smoothing: 0
   average: 0.995
-  max_epochs: 1
+  max_epochs: 2
