@@ -1,17 +1,23 @@
 """The models in checkpoints/, and the scores that their cards promise."""
 
+import csv
 import re
 
 import pytest
 from helpers import ROOT, invoke
+from typer.testing import CliRunner
 
 import mmcap
+from mmcap.cli import app
 
 FOLDER = ROOT / "checkpoints"
 
 
 def test_they_stay_small_and_have_cards():
-    assert sum(path.stat().st_size for path in FOLDER.rglob("*")) < 40e6
+    sizes = {x.name: sum(path.stat().st_size for path in x.rglob("*")) for x in FOLDER.iterdir()}
+    assert sizes.pop("everyday") < 40e6
+    assert sum(sizes.values()) < 40e6
+    assert "research" in (FOLDER / "everyday/README.md").read_text()
     for name in ("captioner", "translator-en-de"):
         assert "research" in (FOLDER / name / "README.md").read_text()
         assert "de from a sentence in en" in invoke("inspect", name)
@@ -45,3 +51,31 @@ def test_the_captioner_scores_what_its_card_says(real, tmp_path):
     promised = re.search(r"CIDEr (\d+\.\d)", (FOLDER / "captioner/README.md").read_text())[1]
     scores = mmcap.evaluate("captioner", "test", data=tmp_path, metrics="cider")
     assert scores["cider"] == pytest.approx(float(promised), abs=0.15)
+
+
+def test_everyday_describes_real_photographs_in_sentences(real):
+    photos = [real / f"coco_small/images/{number:012}.jpg" for number in (42, 359, 636, 711)]
+    found = mmcap.caption(photos, model="everyday", match=True)
+    assert all(re.fullmatch(r"[A-Z].*\.", one["caption"]) for one in found)
+    for one, subject in zip(found[1:], ("traffic light", "toilet", "living room"), strict=True):
+        assert subject in one["caption"]
+    others = {photo.name: found[n - 1]["caption"] for n, photo in enumerate(photos)}
+    wrong = mmcap.match(others, real / "coco_small/images")["siglip_cosine"]
+    assert wrong + 5 < sum(one["siglip_cosine"] for one in found) / len(found)
+
+
+@pytest.mark.slow
+def test_everyday_scores_what_its_card_says(real, tmp_path):
+    with (real / "coco_small/captions.csv").open() as file:
+        tested = {row["image"] for row in csv.DictReader(file) if row["split"] == "test"}
+    found = mmcap.caption([real / "coco_small/images" / x for x in tested], model="everyday")
+    promised = re.search(r"CIDEr (\d+\.\d)", (FOLDER / "everyday/README.md").read_text())[1]
+    scores = mmcap.score(found, real / "coco_small/captions.csv", metrics="cider")
+    assert scores["cider"] == pytest.approx(float(promised), abs=0.15)
+
+
+def test_only_the_default_model_points_to_everyday(monkeypatch):
+    monkeypatch.setattr(mmcap, "caption", lambda *_, **__: [], raising=False)
+    for options, lines in [([], 1), (["--model", "captioner"], 0), (["--lang", "de"], 0)]:
+        done = CliRunner().invoke(app, ["caption", "photo.jpg", *options])
+        assert (done.exit_code, done.stderr.count("--model everyday")) == (0, lines)

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-import scipy.special
 from helpers import losses_of, random_model
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -12,7 +11,6 @@ from mmcap import MmcapError
 from mmcap.decoding import DecodeOptions, decode
 from mmcap.decoding.decoder import run_decode
 from mmcap.decoding.loop import Slots
-from mmcap.kernels.top_k import log_normaliser
 from mmcap.text.vocabulary import BOS, EOS, PAD
 
 jitted = jax.jit(decode, static_argnums=0, static_argnames="slots")
@@ -40,13 +38,6 @@ def test_a_shortlist_is_in_the_signature_or_is_refused(trained):
         mmcap.translate(["A dog."], shortlist=100)
     with pytest.raises(MmcapError, match="need the whole vocabulary"):
         DecodeOptions(shortlist=100, require="dog")
-
-
-def test_the_normaliser_is_the_log_of_the_sum():
-    logits = np.random.default_rng(0).normal(0, 50, (2, 3, 150)).astype(np.float32)
-    logits[0, 0] = logits[1, 1, :100] = -np.inf
-    expected = scipy.special.logsumexp(logits, axis=2)
-    assert_allclose(log_normaliser(jax.numpy.asarray(logits)), expected, rtol=1e-6)
 
 
 def test_skipping_scores_and_padding_changes_no_other_token():

@@ -14,7 +14,6 @@ from mmcap.decoding.options import DecodeOptions
 from mmcap.decoding.processors import Prefix, Processor, Rows
 from mmcap.kernels.cache import InPlace
 from mmcap.kernels.precision import matmul_precision
-from mmcap.kernels.top_k import log_normaliser
 from mmcap.text.vocabulary import SpecialTokens
 
 Step = Callable[[Any, Array, Array, Rows], tuple[Array, Any]]
@@ -57,7 +56,9 @@ class Problem(NamedTuple):
             logits, model = self.step(before.model, last, prefix.position, prefix.rows)
         # A user's step function gives all the logits, even if there is a shortlist.
         logits = logits[..., : self.options.shortlist]
-        normaliser = log_normaliser(logits) if self.scored else jnp.zeros(logits.shape[:2])
+        normaliser = (
+            jax.nn.logsumexp(logits, axis=2) if self.scored else jnp.zeros(logits.shape[:2])
+        )
         states = advance_all(self.automata, before.automata, last)
         room = self.options.max_length - 1 - prefix.position[:, None, None]
         for automaton, state in zip(self.automata, states, strict=True):

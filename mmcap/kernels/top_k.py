@@ -49,13 +49,6 @@ def in_blocks(logits: Logits) -> Float[Array, "batch beam blocks block"]:
     return _padded(logits, count * WORD_BLOCK).reshape(*logits.shape[:2], count, WORD_BLOCK)
 
 
-def log_normaliser(logits: Logits) -> Offsets:
-    """`jax.nn.logsumexp`. Its maximum comes from those of the blocks, which `top_k` needs too."""
-    peak = in_blocks(logits).max(axis=3).max(axis=2)
-    peak = jnp.where(jnp.isfinite(peak), peak, 0)
-    return jnp.log(jnp.exp(logits - peak[..., None]).sum(axis=2)) + peak
-
-
 def plain_top_k(logits: Logits, offsets: Offsets, k: int, special: SpecialTokens) -> Top:
     """The k largest logits plus their hypothesis's offset, with their hypotheses and tokens.
 

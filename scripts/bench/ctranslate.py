@@ -19,7 +19,7 @@ from mmcap.config.keys import Config
 from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
 _ON_GPU = ctranslate2.get_cuda_device_count() > 0
-_BATCH = 512 if _ON_GPU else 32  # sentences; on a CPU the fastest of 16, 32 and 64
+_BATCH = 512 if _ON_GPU else 32  # sentences
 _POSITIONS = 512
 
 

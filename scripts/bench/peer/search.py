@@ -27,7 +27,7 @@ _CPU_BATCH = {
     1: 1280,
     5: 64,
     20: 16,
-}  # images by beam: the fastest of 320, 640 and 1,280 hypotheses
+}  # images by beam; for 1 and 20, the fastest that were tried
 _SPECIALS = [PAD, BOS, UNK]
 _STEPS_BETWEEN_CHECKS = 2  # of whether a graph's batch is done, which waits for the device
 
