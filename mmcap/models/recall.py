@@ -1,4 +1,4 @@
-"""Moving an image vector toward the remembered captions that match it, as DeCap (2023) does.
+"""Moving an image vector toward the remembered captions that match it, as DeCap does.
 
     a = softmax(C K v)        v' = v / 2 + a C V + b
 

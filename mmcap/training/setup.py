@@ -174,11 +174,11 @@ def create(
     checkpoint: Checkpoint = "best",
 ) -> Run:
     """Make the folder, with its source model inside: a finished one, or one yet to train."""
-    if getattr(config.model, "remembered", 0):
+    if getattr(config.model, "remembered", None):
         raise MmcapError(
             "training stores no captions. Set model.remembered=0, and run `mmcap remember` after."
         )
-    if parent is not None and getattr(parent.config.model, "remembered", 0):
+    if parent is not None and getattr(parent.config.model, "remembered", None):
         note(
             f"the captions that {parent.path} remembers are left out. `mmcap remember` adds yours."
         )

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,7 +42,8 @@ def _lines(path: Path, encoding: str | None) -> list[Record]:
         if "\t" in line:
             raise MmcapError(f"{path}, line {number} has a tab, as in a table. {advice}")
         if line:
-            name = hashlib.sha256(line.encode()).hexdigest()[:16]
+            plain = unicodedata.normalize("NFC", " ".join(line.split()))
+            name = hashlib.sha256(plain.encode()).hexdigest()[:16]
             record = by_id.setdefault(name, Record(name, "train", {LANGUAGE: []}))
             record.captions[LANGUAGE].append(line)
     if not (records := list(by_id.values())):
