@@ -108,7 +108,7 @@ def test_an_interrupted_embedding_resumes(home, tmp_path, monkeypatch):
     lines = [f"a {word} {colour}" for colour in COLOURS for word in ("fox", "dog", "lazy fox")]
     path = write(tmp_path / "lines.TXT", ["\ufeff" + lines[0], "", *lines[1:], lines[0]])
     whole = mmcap.embed(path, tmp_path / "whole", pairs=home / "pairs")
-    assert [(x["name"], x["images"]) for x in whole["splits"]] == [("train", 11), ("val", 1)]
+    assert [(x["name"], x["images"]) for x in whole["splits"]] == [("train", 10), ("val", 2)]
     call, seen = SentenceEncoder.__call__, []
 
     def dying(self, sentences):

@@ -49,6 +49,8 @@ def _lines(path: Path, encoding: str | None) -> list[Record]:
     if not (records := list(by_id.values())):
         raise MmcapError(f"{path} has no captions.")
     splits = assign_splits(records, seed=0, keep_restval=False)
+    if splits.count("val") == 1 and splits.count("train") > 2:  # CIDEr needs two images
+        splits[splits.index("train")] = "val"
     placed = [replace(one, split=split) for one, split in zip(records, splits, strict=True)]
     return sorted(placed, key=lambda record: record.split or "")
 
