@@ -87,20 +87,8 @@ def _wrapped(command: Callable[..., None], uses_jax: bool) -> Callable[..., None
 
 for module in (
     *(demo, caption, translate, extract, prepare, embed, inspect, train, generate, evaluate),
-    *(
-        score,
-        match,
-        logprob,
-        ablate,
-        compare,
-        report,
-        average,
-        remember,
-        pack,
-        export,
-        to_tfds,
-        doctor,
-    ),
+    *(score, match, logprob, ablate, compare, report),
+    *(average, remember, pack, export, to_tfds, doctor),
 ):
     name = module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(name)(_wrapped(module.command, module in _USE_JAX))

@@ -14,7 +14,8 @@ from mmcap.base.writing import NOTHING, is_vacant, staged
 from mmcap.runs.run import Checkpoint, Run, Trained, open_run
 
 
-def _open(run: PathLike, out: PathLike) -> Run:
+def open_to_copy(run: PathLike, out: PathLike) -> Run:
+    """Open a run from which a new one is to be made at `out`."""
     if not is_vacant(Path(out)):
         raise MmcapError(f"{out} exists. Choose another --out.")
     return open_run(run)
@@ -43,7 +44,7 @@ def pack(run: PathLike, out: PathLike, *, checkpoint: Checkpoint = "best") -> di
     >>> pack("run", "packed", checkpoint="last")["epochs"]
     [5]
     """
-    trained = _open(run, out).load(checkpoint)
+    trained = open_to_copy(run, out).load(checkpoint)
     with staged(Path(out), replacing=NOTHING) as folder:
         trained.pack(folder)
     return _describe(out, trained.epochs)
@@ -71,7 +72,7 @@ def average(
     >>> average("run", "averaged", last=2)["epochs"]
     [4, 5]
     """
-    opened = _open(run, out)
+    opened = open_to_copy(run, out)
     if last is not None and epochs is not None:
         raise MmcapError("pass either --last or --epochs.")
     count = len(opened.history())

@@ -13,12 +13,13 @@ from jaxtyping import Float
 from mmcap.base.arguments import checked, takes_urls
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike, as_paths
-from mmcap.base.writing import NOTHING, is_vacant, staged
+from mmcap.base.writing import NOTHING, staged
 from mmcap.data.store import Split, Store
 from mmcap.models.recall import MOST_AXES, OWN_SHARE
 from mmcap.runs import training_images
 from mmcap.runs.feature_checks import check_features
-from mmcap.runs.run import Checkpoint, Run, open_run
+from mmcap.runs.pack import open_to_copy
+from mmcap.runs.run import Checkpoint, Run
 
 # These were chosen on COCO's and Flickr8k's validation photographs.
 _TEMPERATURE, _RECALLED_SHARE = 0.008, 0.7
@@ -75,9 +76,7 @@ def remember(
     >>> remember("everyday", "birds", "bird-captioner")  # doctest: +SKIP
     {'captions': 2}
     """
-    if not is_vacant(Path(out)):
-        raise MmcapError(f"{out} exists. Choose another --out.")
-    old = open_run(run)
+    old = open_to_copy(run, out)
     if not hasattr(old.config.model, "remembered") or "image" not in old.widths:
         raise MmcapError(f"{run} is no translator or Transformer that reads the image vector.")
     if not (splits := [_training_split(old, path) for path in as_paths(data)]):

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from mmcap.base.errors import MmcapError
 from mmcap.vision.convert import Tree, dense, norm, scaled, stacked, under
-from mmcap.vision.layers import Attention, Dense, Features, Pixels, loaded, repeated
+from mmcap.vision.layers import Attention, Dense, Features, Pixels, in_patches, loaded, repeated
 from mmcap.vision.published import Published, Tensors
 
 
@@ -32,9 +32,8 @@ class Dinov2(nn.Module):
 
     @nn.compact
     def __call__(self, pixels: Pixels) -> Features:
-        batch, side, patch = len(pixels), pixels.shape[1] // self.patch, self.patch
-        patches = pixels[:, : side * patch, : side * patch].reshape(batch, side, patch, side, -1)
-        x = Dense(name="embed")(patches.swapaxes(2, 3).reshape(batch, side * side, -1))
+        batch, side = len(pixels), pixels.shape[1] // self.patch
+        x = Dense(name="embed")(in_patches(pixels, self.patch))
         first = jnp.repeat(loaded(self, "first"), batch, axis=0)
         x = jnp.concatenate([first, x + loaded(self, "positions")], axis=1)
         x = repeated(_Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)

@@ -17,6 +17,13 @@ def loaded(module: nn.Module, name: str) -> Array:
     return module.variables["params"][name]
 
 
+def in_patches(pixels: Pixels, patch: int) -> Float[Array, "batch patches values"]:
+    """Cut square pictures into square patches, row by row. Any margin is left out."""
+    batch, side = len(pixels), pixels.shape[1] // patch
+    patches = pixels[:, : side * patch, : side * patch].reshape(batch, side, patch, side, -1)
+    return patches.swapaxes(2, 3).reshape(batch, side * side, -1)
+
+
 class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:

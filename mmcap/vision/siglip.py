@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from mmcap.base.errors import MmcapError
 from mmcap.vision.convert import Tree, dense, norm, stacked, under
-from mmcap.vision.layers import Attention, Dense, Features, Pixels, loaded, repeated
+from mmcap.vision.layers import Attention, Dense, Features, Pixels, in_patches, loaded, repeated
 from mmcap.vision.published import Published, Tensors
 
 # A config on the hub leaves out the values that are those of the base model.
@@ -63,9 +63,8 @@ class ImageTower(nn.Module):
 
     @nn.compact
     def __call__(self, pixels: Pixels) -> Features:
-        batch, side, patch = len(pixels), pixels.shape[1] // self.patch, self.patch
-        patches = pixels[:, : side * patch, : side * patch].reshape(batch, side, patch, side, -1)
-        x = Dense(name="embed")(patches.swapaxes(2, 3).reshape(batch, side * side, -1))
+        batch, side = len(pixels), pixels.shape[1] // self.patch
+        x = Dense(name="embed")(in_patches(pixels, self.patch))
         x += loaded(self, "positions")[None]
         x = repeated(_Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)
         x = nn.LayerNorm(self.epsilon, name="norm")(x)

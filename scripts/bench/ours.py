@@ -94,7 +94,7 @@ def feeding(side: str, work: Work, config: Config, folder: Path) -> Round:
 
 
 def train_briefly(config: Config, folder: Path) -> None:
-    """Leave a packed run that has learnt the generated captions."""
+    """Leave the settings, vocabulary and weights of a model that knows the generated captions."""
     adam = {"optimizer": "adam", "learning_rate": 4e-3, "halve_below": None, "clip_norm": None}
     recipe = replace(config.train, average=None, label_smoothing=0.0, **adam)
     brief = replace(config, train=recipe, model=replace(config.model, dropout=0.0))
