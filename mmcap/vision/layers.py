@@ -7,6 +7,8 @@ from flax import linen as nn
 from jax import lax
 from jaxtyping import Array, Float
 
+from mmcap.kernels import winograd
+
 Pixels = Float[Array, "batch height width 3"]
 Map = Float[Array, "batch rows columns width"]
 Features = tuple[Float[Array, "batch vector"], Map]  # the image's vector, and the last map
@@ -32,33 +34,34 @@ class Dense(nn.Module):
 
 
 class Convolution(nn.Module):
-    """Padded by half its size. On a CPU it is one matmul over patches, which XLA runs faster."""
+    """Padded by half its size. A CPU uses Winograd's method, or else one matmul over patches."""
 
     size: int
     stride: int = 1
-    patches: bool = True  # False for large maps, where copying them costs more than it gains
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch height width channels"]) -> Array:
         size, stride, margin = self.size, self.stride, (self.size // 2,) * 2
+        _, height, width, channels = x.shape
         kernel, bias = loaded(self, "kernel"), loaded(self, "bias")[None, None, None]
+        window = kernel.reshape(size, size, channels, -1)
 
         def convolved(x: Array) -> Array:
-            window, layout = kernel.reshape(size, size, x.shape[3], -1), ("NHWC", "HWIO", "NHWC")
+            layout = ("NHWC", "HWIO", "NHWC")
             return lax.conv_general_dilated(
                 x, window, (stride, stride), [margin, margin], dimension_numbers=layout
             )
 
-        def by_patches(x: Array) -> Array:
-            _, height, width, _ = x.shape
+        def on_a_cpu(x: Array) -> Array:
+            # On a small map, transforming the kernel would cost more than it saves.
+            if (size, stride) == (3, 1) and height * width >= 144 and channels >= 16:
+                return winograd.convolve(x, window)
             x = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
             x = jnp.concatenate([x[:, :, at : at + width : stride] for at in range(size)], axis=3)
             x = jnp.concatenate([x[:, at : at + height : stride] for at in range(size)], axis=3)
             return (x.reshape(-1, len(kernel)) @ kernel).reshape(*x.shape[:3], -1)
 
-        if not self.patches:
-            return convolved(x) + bias
-        return lax.platform_dependent(x, cpu=by_patches, default=convolved) + bias
+        return lax.platform_dependent(x, cpu=on_a_cpu, default=convolved) + bias
 
 
 class Attention(nn.Module):

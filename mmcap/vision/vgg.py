@@ -18,7 +18,7 @@ class Vgg16(nn.Module):
     def __call__(self, x: Pixels) -> Features:
         for stage in STAGES:
             for place in stage:
-                last = x = jax.nn.relu(Convolution(3, patches=False, name=f"conv{place}")(x))
+                last = x = jax.nn.relu(Convolution(3, name=f"conv{place}")(x))
             x = nn.max_pool(x, (2, 2), (2, 2))
         x = jax.nn.relu(Dense(name="fc6")(x.reshape(len(x), -1)))
         # Fused into one, these two layers take longer on a CPU than all the convolutions.
