@@ -20,6 +20,7 @@ class Slots(NamedTuple):
 
     size: int
     padding: Array | bool = False  # for each row, whether nobody will read its result
+    tail: int | None = None  # a smaller size for the last images, once half the slots are empty
 
 
 class _Turn(NamedTuple):
@@ -29,25 +30,19 @@ class _Turn(NamedTuple):
     waiting: Array  # False for those that only fill a slot
 
 
-def run_until_done(
-    advance: Callable[[S, Rows], S], running: Callable[[S], Array], state: S, slots: Slots | None
+def _in_turns(
+    advance: Callable[[S, Rows], S], waits: Callable[[S], Array], state: S, size: int, left: int
 ) -> S:
-    """Advance the images until none is `running`.
-
-    The first step runs before the loop, so it may change the structure and shapes of the state.
-    With `slots`, each later turn advances only that many running images, those furthest behind.
-    The shapes stay fixed, and yet an image that is done costs no more arithmetic.
-    """
-    state = advance(state, _ALL)
+    """Advance `size` images at a time, those furthest behind, until at most `left` still wait."""
     batch = state.position.shape[0]
-    if slots is None or slots.size >= batch:
-        return lax.while_loop(lambda x: running(x).any(), lambda x: advance(x, _ALL), state)
+    if size >= batch:
+        return lax.while_loop(lambda x: waits(x).sum() > left, lambda x: advance(x, _ALL), state)
 
     # The next rows are chosen at the end of a turn. At its start, XLA would fuse the gather into
     # the step's kernels, and could then not vectorise them.
     def choose(state: S) -> _Turn:
-        waiting = running(state) & ~jnp.asarray(slots.padding)
-        _, rows = lax.top_k(jnp.where(waiting, -state.position, -jnp.inf), slots.size)
+        waiting = waits(state)
+        _, rows = lax.top_k(jnp.where(waiting, -state.position, -jnp.inf), size)
         return _Turn(state, rows, jax.tree.map(lambda x: x[rows], state), waiting[rows])
 
     def take(turn: _Turn) -> _Turn:
@@ -60,4 +55,27 @@ def run_until_done(
             )
         )
 
-    return lax.while_loop(lambda turn: turn.waiting.any(), take, choose(state)).everything
+    return lax.while_loop(lambda turn: turn.waiting.sum() > left, take, choose(state)).everything
+
+
+def run_until_done(
+    advance: Callable[[S, Rows], S], running: Callable[[S], Array], state: S, slots: Slots | None
+) -> S:
+    """Advance the images until none is `running`.
+
+    The first step runs before the loop, so it may change the structure and shapes of the state.
+    With `slots`, each later turn advances only that many running images. The shapes stay fixed,
+    and yet an image that is done costs no more arithmetic.
+    """
+    state = advance(state, _ALL)
+    if slots is None:
+        return lax.while_loop(lambda x: running(x).any(), lambda x: advance(x, _ALL), state)
+
+    def waits(state: S) -> Array:
+        return running(state) & ~jnp.asarray(slots.padding)
+
+    if slots.tail is None:
+        return _in_turns(advance, waits, state, slots.size, 0)
+    half = min(slots.size, state.position.shape[0]) // 2
+    state = _in_turns(advance, waits, state, slots.size, half)
+    return _in_turns(advance, waits, state, slots.tail, 0)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from mmcap.base import devices, hosts
 from mmcap.base.console import note, progress_bar
@@ -25,7 +25,7 @@ from mmcap.runs.run import Trained
 from mmcap.text.vocabulary import EOS, PAD, Vocabulary
 
 # Enough rows for a CPU's matmuls to run at full speed, and few enough for logits to stay in cache.
-_HYPOTHESES_AT_ONCE, _MOST_SLOTS = 240, 96
+_HYPOTHESES_AT_ONCE = 240
 # These bound a batch's memory: its hypotheses, the tokens that they hold, and its source tokens.
 _MOST_HYPOTHESES, _MOST_TOKENS, _MOST_SOURCE_TOKENS = 1 << 14, 1 << 22, 1 << 15
 _MOST_CACHED = 1 << 26  # numbers in the key-value caches of a batch
@@ -63,9 +63,18 @@ def _width(options: DecodeOptions) -> int:
     return max(options.beam * banks, draws_shape(options)[0])
 
 
-def _slots(options: DecodeOptions) -> int:
-    """The images that a CPU decodes at once."""
-    return min(_MOST_SLOTS, math.ceil(_HYPOTHESES_AT_ONCE / _width(options)))
+def _images_at_once(options: DecodeOptions) -> int:
+    return math.ceil(_HYPOTHESES_AT_ONCE / _width(options))
+
+
+def _slots(models: Sequence[Captioner], options: DecodeOptions, index: Array) -> Slots:
+    """How a CPU works through a batch with these images."""
+    size, padding = _images_at_once(options), index == FILLER
+    # A tail is one more loop to compile. It pays if the last images are much of the batch's work.
+    has_tail = size // 2 < len(index) <= 16 * size and size >= 8
+    if has_tail and not any(model.cache_width for model in models):
+        return Slots(size, padding, size // 8)
+    return Slots(size, padding)
 
 
 @lru_cache(64)
@@ -75,7 +84,7 @@ def _compiled(
     def run(shared: tuple[Any, DecodeOptions], batch: Any) -> Decoded:
         (params, options), (inputs, draws), slots = shared, batch, None
         if devices.on_cpu():
-            slots = Slots(_slots(options), inputs[0]["index"] == FILLER)
+            slots = _slots(models, options, inputs[0]["index"])
         scored = bool(options.n_best or options.mean_logprob)
         given = {"draws": draws, "slots": slots, "vocabulary": vocabulary, "scored": scored}
         return run_decode(models, params, inputs, options, **given)
@@ -173,7 +182,7 @@ def _batch_size(members: Sequence[Member], options: DecodeOptions, images: int) 
     hypotheses = min(_MOST_HYPOTHESES, tokens // options.max_length)
     rows = min(options.batch_size, max(1, hypotheses // _width(options)))
     if cached and devices.on_cpu():  # taking turns in the slots would copy the caches at each step
-        rows = min(rows, max(1, _slots(options) // 2) * jax.device_count())
+        rows = min(rows, max(1, _images_at_once(options) // 2) * jax.device_count())
     return min(devices.padded_rows(rows), devices.common_rows(images))
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mmcap.kernels.matmul import matmul, transposed
+from mmcap.kernels.matmul import matmul, times_transpose, transposed
 from mmcap.kernels.sharding import is_partitioned
 
 Hidden = Float[Array, "batch hidden"]
@@ -80,7 +80,6 @@ def _forward(
 
 def _backward(bfloat16: bool, saved: tuple[Array, ...], cotangents: Pair) -> tuple[Array, ...]:
     x, input_kernel, kernel, h0, c0, h, c, gates = saved
-    back = transposed(kernel)
 
     def step(carry: Pair, xs: tuple[Array, ...]) -> tuple[Pair, Array]:
         dh_out, dc_out, gates, c, c_before = xs
@@ -97,7 +96,7 @@ def _backward(bfloat16: bool, saved: tuple[Array, ...], cotangents: Pair) -> tup
             ],
             axis=-1,
         )
-        return (matmul(d_gates, back, bfloat16), dc * f), d_gates
+        return (times_transpose(d_gates, kernel, bfloat16), dc * f), d_gates
 
     h_before = jnp.concatenate([h0[None], h[:-1]])
     c_before = jnp.concatenate([c0[None], c[:-1]])

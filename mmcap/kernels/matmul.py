@@ -47,6 +47,22 @@ def transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns ro
     return lax.platform_dependent(matrix, cpu=on_a_cpu, default=jnp.transpose)
 
 
+def times_transpose(
+    a: Float[Array, "rows inner"], b: Float[Array, "columns inner"], bfloat16: bool
+) -> Float[Array, "rows columns"]:
+    """a @ b.T, for a few rows and a large b.
+
+    A CPU's matmul first copies its right operand into a layout of its own, so the small one goes
+    there.
+    """
+    return lax.platform_dependent(
+        a,
+        b,
+        cpu=lambda a, b: transposed(matmul(b, a.T, bfloat16)),
+        default=lambda a, b: matmul(a, b.T, bfloat16),
+    )
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def product(
     x: Float[Array, "rows inner"], kernel: Float[Array, "inner columns"], bfloat16: bool

@@ -11,7 +11,7 @@ Summed over the channels, the 36 products are 36 matmuls. The plain definition i
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from mmcap.kernels.matmul import in_memory
 
@@ -40,16 +40,30 @@ def _times_b(d: Float[Array, "6 6 values"]) -> Float[Array, "6 6 values"]:
     return lax.optimization_barrier(jnp.stack(sums))
 
 
-def _tile_pixels(batch: int, down: int, across: int) -> Int[Array, "36 tiles"]:
-    """The place of each tile's pixels among those of the padded batch."""
-    y, x, image, row, column = jnp.indices((_IN, _IN, batch, down, across), sparse=True)
-    height, width = _OUT * down + 2, _OUT * across + 2
-    return ((image * height + _OUT * row + y) * width + _OUT * column + x).reshape(_IN**2, -1)
+def _tiles(batch: int, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places of each tile's pixels among those of the batch, and which are inside its image.
+
+    Both have the shape (36, tiles). They are NumPy's, since XLA would compute a place again for
+    each of the pixel's channels.
+    """
+    down, across = -(-height // _OUT), -(-width // _OUT)
+    y, x, image, row, column = np.indices((_IN, _IN, batch, down, across), np.int32, sparse=True)
+    y, x = _OUT * row + y - 1, _OUT * column + x - 1
+    places = (image * height + y) * width + x
+    inside = np.broadcast_to((y >= 0) & (y < height) & (x >= 0) & (x < width), places.shape)
+    return (places * inside).reshape(_IN**2, -1), inside.reshape(_IN**2, -1)
 
 
-def _rows(rows: Array, places: Array) -> Array:
-    """Without the barrier, XLA would compute each place again for every number in the row."""
-    return rows.at[lax.optimization_barrier(places)].get(mode="promise_in_bounds")
+def _result_places(batch: int, height: int, width: int, group_size: int) -> np.ndarray:
+    """Where each pixel is among results that are ordered by group, pixel of the tile, and tile."""
+    down, across = -(-height // _OUT), -(-width // _OUT)
+    image, row, column = np.indices((batch, height, width), np.int32, sparse=True)
+    group, tile = np.divmod((image * down + row // _OUT) * across + column // _OUT, group_size)
+    return (group * _OUT**2 + row % _OUT * _OUT + column % _OUT) * group_size + tile
+
+
+def _rows(matrix: Array, places: Array | np.ndarray) -> Array:
+    return matrix.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def convolve(
@@ -57,23 +71,20 @@ def convolve(
 ) -> Float[Array, "batch height width out"]:
     """Convolve with stride 1, and with one pixel of zeros around the input."""
     batch, height, width, channels = x.shape
-    down, across = -(-height // _OUT), -(-width // _OUT)
-    margins = ((0, 0), (1, 1 + -height % _OUT), (1, 1 + -width % _OUT), (0, 0))
-    pixels = in_memory(jnp.pad(x, margins)).reshape(-1, channels)
+    pixels = x.reshape(-1, channels)
     weights = _on_both_axes(_G, kernel.reshape(9, -1)).reshape(_IN**2, channels, -1)
 
-    def convolve_group(places: Int[Array, "36 tiles"]) -> Array:
-        d = _times_b(_times_b(in_memory(_rows(pixels, places)).reshape(_IN, _IN, -1)))
+    def convolve_group(group: tuple[Array, Array]) -> Array:
+        places, inside = group
+        d = in_memory(jnp.where(inside[..., None], _rows(pixels, places), 0))
+        d = _times_b(_times_b(d.reshape(_IN, _IN, -1)))
         return _on_both_axes(_A, in_memory(d.reshape(_IN**2, -1, channels) @ weights))
 
-    tiles = batch * down * across
-    groups = -(-tiles // _TILES_AT_ONCE)
-    places = jnp.pad(_tile_pixels(batch, down, across), ((0, 0), (0, -tiles % groups)))
-    results = lax.map(convolve_group, places.reshape(_IN**2, groups, -1).swapaxes(0, 1))
+    def in_groups(values: np.ndarray) -> np.ndarray:
+        groups = -(-values.shape[1] // _TILES_AT_ONCE)
+        values = np.pad(values, ((0, 0), (0, -values.shape[1] % groups)))
+        return values.reshape(_IN**2, groups, -1).swapaxes(0, 1)
 
-    # The results are ordered by group, then by pixel of the tile, and then by tile.
-    image, row, column = jnp.indices((batch, height, width), sparse=True)
-    size = places.shape[1] // groups
-    group, tile = jnp.divmod((image * down + row // _OUT) * across + column // _OUT, size)
-    pixel = row % _OUT * _OUT + column % _OUT
-    return _rows(results.reshape(-1, kernel.shape[3]), (group * _OUT**2 + pixel) * size + tile)
+    places, inside = map(in_groups, _tiles(batch, height, width))
+    results = lax.map(convolve_group, (places, inside)).reshape(-1, kernel.shape[3])
+    return _rows(results, _result_places(batch, height, width, places.shape[2]))

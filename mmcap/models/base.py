@@ -35,7 +35,7 @@ _UNFIT = (
     errors.ScopeParamNotFoundError,
     errors.ScopeParamShapeError,
 )
-_BIAS_ROWS = 8  # the bias and rows of zeros, which keep the output table aligned in memory
+_BIAS_COLUMNS = 8  # the bias and columns of zeros, which keep the output table aligned in memory
 
 
 class Outputs(NamedTuple):
@@ -268,16 +268,17 @@ class Captioner(nn.Module):
     def search_tables(self) -> dict[str, Array | None]:
         """The collection "tables": `word_table`, and the output layer padded to whole blocks."""
         spare = (0, -self.vocabulary_size % WORD_BLOCK)
-        kernel = jnp.pad(self._output_kernel().T, ((0, _BIAS_ROWS), spare))
+        kernel = jnp.pad(self._output_kernel(), (spare, (0, _BIAS_COLUMNS)))
         bias = jnp.pad(self.output_bias, spare, constant_values=IMPOSSIBLE)
-        return {"words": self.word_table(), "output": kernel.at[-_BIAS_ROWS].set(bias)}
+        return {"words": self.word_table(), "output": kernel.at[:, -_BIAS_COLUMNS].set(bias)}
 
     def search_logits(self, hidden: Float[Array, "batch beam hidden"]) -> Array:
-        """The logits by the output table. The bias is a row of it, which saves a pass over them."""
-        ones = jnp.ones((*hidden.shape[:2], _BIAS_ROWS))
-        return jnp.concatenate([hidden, ones], axis=2) @ self.get_variable("tables", "output")
+        """The logits by the output table. It holds the bias too, which saves a pass over them."""
+        ones = jnp.ones((*hidden.shape[:2], _BIAS_COLUMNS))
+        table = self.get_variable("tables", "output")
+        return jnp.einsum("bkh,wh->bkw", jnp.concatenate([hidden, ones], axis=2), table)
 
 
 def shortlisted(tables: dict[str, Any], words: int) -> dict[str, Any]:
     """The `search_tables` of an output layer that has only its first so many tokens."""
-    return tables | {"output": tables["output"][:, :words]}
+    return tables | {"output": tables["output"][:words]}

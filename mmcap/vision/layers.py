@@ -53,8 +53,10 @@ class Convolution(nn.Module):
             )
 
         def on_a_cpu(x: Array) -> Array:
+            if channels < 16:  # cutting patches from so few channels is slow
+                return convolved(x)
             # On a small map, transforming the kernel would cost more than it saves.
-            if (size, stride) == (3, 1) and height * width >= 144 and channels >= 16:
+            if (size, stride) == (3, 1) and height * width >= 144:
                 return winograd.convolve(x, window)
             x = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
             x = jnp.concatenate([x[:, :, at : at + width : stride] for at in range(size)], axis=3)

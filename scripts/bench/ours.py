@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 import mmcap
 from bench import trained
-from bench.works import Round, Work
+from bench.works import MODELS, Round, Work
 from mmcap.base import devices
 from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
@@ -42,10 +43,19 @@ _FEEDING_SECONDS = 5
 mmcap.configure()
 
 
-def _trainer(folder: Path, config: Config, data: Store) -> Trainer:
+def _trainer(folder: Path, config: Config, data: Store, stands_for: int | None = None) -> Trainer:
+    """The data may be a sample of a training split that has `stands_for` captions.
+
+    The longer an epoch is, the more shapes are worth compiling. The sample then gets the shapes of
+    the whole split, so that it is padded as a real epoch is.
+    """
     run = setup.create(folder, resolve(config, [data]), [data])
-    state = initial_state(run)
-    return Trainer(run, feed_for(run, training_data(run.config, [data])), state, Progress([]))
+    parts, cost = training_data(run.config, [data]), float(run.model.compile_cost)
+    if stands_for is not None:
+        cost *= sum(len(texts) for part in parts for texts in part.captions) / stands_for
+    with patch.object(type(run.model), "compile_cost", cost):
+        feed = feed_for(run, parts)
+    return Trainer(run, feed, initial_state(run), Progress([]))
 
 
 def _epoch(groups: list[tuple[list[Trainer], Program]]) -> tuple[int, float]:
@@ -61,7 +71,8 @@ def _epoch(groups: list[tuple[list[Trainer], Program]]) -> tuple[int, float]:
 def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     data, configs = Store(folder / "data"), [replace(config, seed=n) for n in range(work.seeds)]
     runs = Path(mkdtemp(dir=folder))
-    trainers = [_trainer(runs / str(one.seed), one, data) for one in configs]
+    captions = MODELS[work.model].captions
+    trainers = [_trainer(runs / str(one.seed), one, data, captions) for one in configs]
     groups = [trainers] if side == "mmcap" else [[one] for one in trainers]
     programs = [(group, Program(group)) for group in groups]
     return lambda: _epoch(programs)

@@ -22,6 +22,7 @@ class Model:
     features: int  # their width, or 0 for a model that translates
     objects: int  # the most that an image has
     squares: int  # a token's matmuls before the output layer, in square matrices of its width
+    captions: int  # in the training split of the data set whose sizes it has
     real: tuple[str, ...]  # on real data: a shipped model, or a config to train and its overrides
 
     def settings(self, overrides: list[str]) -> list[str]:
@@ -38,7 +39,13 @@ class Model:
 # The papers' sizes. Elliott's vocabulary is that of Multi30K German, and MAT's that of COCO.
 MODELS = {
     "mlm": Model(
-        "elliott/mlm", 5382, 4096, 0, 8, ("elliott/mlm", *_BRIEFLY, "train.learning_rate=8e-3")
+        "elliott/mlm",
+        5382,
+        4096,
+        0,
+        8,
+        29_000,
+        ("elliott/mlm", *_BRIEFLY, "train.learning_rate=8e-3"),
     ),
     "mat": Model(
         "mat/mat",
@@ -46,15 +53,17 @@ MODELS = {
         2048,
         7,
         11,
+        566_435,
         ("mat/mat_adam", *_BRIEFLY, "train.learning_rate=3e-3", "model.hidden=256"),
     ),
-    "translator": Model("translator/text", 6000, 0, 0, 44, ("translator-en-de",)),
+    "translator": Model("translator/text", 6000, 0, 0, 44, 29_000, ("translator-en-de",)),
     "transformer": Model(
         "transformer/tiny",
         10_000,
         0,
         0,
         80,
+        29_000,
         ("transformer/tiny", *_BRIEFLY, "train.learning_rate=3e-3", "train.accumulate=1"),
     ),
 }
