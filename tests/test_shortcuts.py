@@ -1,6 +1,7 @@
 """The work that a search leaves out: the shortlist, unread scores, padding and cache copies."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import losses_of, random_model
@@ -8,9 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mmcap
 from mmcap import MmcapError
-from mmcap.decoding import DecodeOptions, decode
+from mmcap.decoding import DecodeOptions, SpecialTokens, decode
 from mmcap.decoding.decoder import run_decode
 from mmcap.decoding.loop import Slots
+from mmcap.decoding.searches import make_problem, solve
 from mmcap.text.vocabulary import BOS, EOS, PAD
 
 jitted = jax.jit(decode, static_argnums=0, static_argnames="slots")
@@ -51,6 +53,31 @@ def test_skipping_scores_and_padding_changes_no_other_token():
     assert (tokens[padding, :, 1:] == PAD).all()
 
 
+@pytest.mark.parametrize("beam", [1, 3])
+@pytest.mark.parametrize("size", [6, 12])
+def test_the_last_images_take_fewer_slots_and_get_the_same_captions(beam, size):
+    lengths, sizes = jnp.array([1, 7, 2, 1, 0, 3, 9, 2, 1, 5]), []
+
+    def step(state, tokens, position, rows):
+        jax.debug.callback(lambda: sizes.append(len(tokens)))
+        word = jnp.where(position < lengths[rows], 4 + state[:, 0] % 5, EOS)[:, None] + 0 * tokens
+        logits = 9 * jax.nn.one_hot(word, 14)
+        return logits.at[..., EOS].add(jnp.where(word == EOS, 0, -jnp.inf)), state + 1
+
+    def search(slots):
+        sizes.clear()
+        options = DecodeOptions(beam=beam, max_length=8)
+        problem = make_problem(step, options, SpecialTokens(), (), slots, None)
+        found = jax.device_get(solve(problem, jnp.arange(10), None))
+        jax.effects_barrier()
+        return found, sum(sizes)
+
+    (plain, _), (_, without_tail) = search(None), search(Slots(size))
+    found, with_tail = search(Slots(size, tail=2))
+    jax.tree.map(assert_array_equal, found, plain)
+    assert with_tail < without_tail
+
+
 @pytest.mark.parametrize("slots", [None, 3])
 def test_a_long_beam_search_reads_each_hypothesis_from_the_right_place_of_the_cache(slots):
     """The captions are long enough for every size of cache that a CPU reads."""
@@ -89,3 +116,43 @@ def test_a_gradient_can_be_exported():
     jax.tree.map(
         lambda a, b: assert_allclose(a, b, atol=1e-5), exported.call(params), gradient(params)
     )
+
+
+def search_with_a_late_winner(certain_words, slots=None, **options):
+    """An image may end at once, or write an unlikely word and then this many certain ones."""
+    words = jnp.array(certain_words)
+
+    def step(state, tokens, position, rows):
+        first = jnp.full(8, -jnp.inf).at[jnp.array([EOS, 4])].set(jnp.log(jnp.array([0.9, 0.1])))
+        word = jnp.where(position <= words[rows], 4, EOS)[:, None] + 0 * tokens
+        later = jnp.log(jax.nn.one_hot(word, 8))
+        # The last image cannot end at once, so it keeps its batch going.
+        can_end = (position == 0) & (jnp.arange(len(words))[rows] < len(words) - 1)
+        return jnp.where(can_end[:, None, None], first, later), state
+
+    given = DecodeOptions(beam=2, max_length=40, length_penalty=1, **options)
+    found = mmcap.decoding.search(step, jnp.zeros(len(words)), given, slots=slots)
+    return (found.tokens[:, 0] == 4).sum(axis=1).tolist()
+
+
+@pytest.mark.parametrize("slots", [None, 1])
+def test_early_stopping_gives_up_a_late_winner_however_long_its_batch_goes_on(slots):
+    # log(0.1) / 32 beats log(0.9), and log(0.1) / 7 does not.
+    assert search_with_a_late_winner([30, 5, 35], slots) == [31, 0, 36]
+    assert search_with_a_late_winner([30, 5, 35], slots, early_stopping=True) == [0, 0, 36]
+
+
+@pytest.mark.parametrize("more", [{}, {"groups": 2}])
+def test_early_stopping_changes_nothing_without_a_length_penalty(more):
+    model, params, batch = random_model("mat/mat")
+    options = {"beam": 4, "n_best": 2, "max_length": 8, **more}
+    exact = jitted(model, params, batch, DecodeOptions(**options))
+    early = jitted(model, params, batch, DecodeOptions(**options, early_stopping=True))
+    jax.tree.map(assert_array_equal, early, exact)
+
+
+def test_early_stopping_is_signed_and_needs_a_search():
+    assert "early_stopping:True" in DecodeOptions(beam=2, early_stopping=True).signature
+    assert "early" not in DecodeOptions(beam=2).signature
+    with pytest.raises(MmcapError, match="Leave out --early-stopping"):
+        DecodeOptions(seed=0, early_stopping=True)

@@ -80,6 +80,8 @@ class DecodeOptions(DecodeConfig):
         mbr: Draw this many samples, and return the one that agrees most with the others.
         shortlist: Choose only among this many of the first token ids, which in a vocabulary of
             words are the most frequent. This is faster, but it changes some captions.
+        early_stopping: End a beam search once no hypothesis would win by ending at its next token.
+            With a length penalty this is faster, but a longer and better caption can be missed.
 
     >>> DecodeOptions(beam=3).samples, DecodeOptions(top_k=5).samples
     (False, True)
@@ -122,6 +124,9 @@ class DecodeOptions(DecodeConfig):
     shortlist: Annotated[int, Field(ge=8)] | None = option(
         None, "search", "Write only this many of the most frequent words. Faster, but not exact."
     )
+    early_stopping: bool = option(
+        False, "search", "With a length penalty, end a beam search sooner. Faster, but not exact."
+    )
 
     def __post_init__(self) -> None:
         for one in fields(self):
@@ -146,6 +151,8 @@ class DecodeOptions(DecodeConfig):
                 raise MmcapError(
                     "sampling uses no beam. Leave out --beam, or the sampling options."
                 )
+            if self.early_stopping:
+                raise MmcapError("sampling uses no beam. Leave out --early-stopping.")
             for name, default in (("temperature", 1.0), ("seed", 0)):
                 if getattr(self, name) is None:
                     object.__setattr__(self, name, default)

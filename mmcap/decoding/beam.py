@@ -105,23 +105,31 @@ def beam_search(problem: Problem, carried: Carried) -> Hypotheses:
         pairs = zip(state.finished, _by_group(Hypotheses(tokens, ending), groups), strict=True)
         finished = [_best(_joined(pair), kept) for pair in pairs]
         alive = Hypotheses(tokens, jnp.where(ends, -jnp.inf, top.scores))
-        if groups > 1:  # a group that is done must not go on just because other images do
-            goes_on = jnp.repeat(can_win(alive, finished), options.beam // groups, axis=1)
-            alive = Hypotheses(tokens, jnp.where(goes_on, alive.scores, -jnp.inf))
         position = state.position + 1
+        # A group that is done must not go on just because other images do.
+        if groups > 1 or options.early_stopping:
+            width = top.tokens.shape[1] // groups
+            goes_on = jnp.repeat(can_win(alive, finished, position), width, axis=1)
+            alive = Hypotheses(tokens, jnp.where(goes_on, alive.scores, -jnp.inf))
         return _BeamState(position, alive, top.tokens, finished, take(carried, top.parents))
 
     def upper_bound(alive: Hypotheses) -> Float[Array, "batch beam"]:
         """No continuation scores more, since log-probabilities only fall and lengths only grow."""
         return alive.scores / float(options.max_length) ** options.length_penalty
 
-    def can_win(alive: Hypotheses, finished: list[Hypotheses]) -> Bool[Array, "batch groups"]:
-        pairs = zip(_by_group(alive, groups), finished, strict=True)
-        return jnp.stack([upper_bound(x).max(axis=1) > best.scores[:, -1] for x, best in pairs], 1)
+    def can_win(
+        alive: Hypotheses, finished: list[Hypotheses], position: Int[Array, " batch"]
+    ) -> Bool[Array, "batch groups"]:
+        hopes = upper_bound(alive)
+        if options.early_stopping:  # as if EOS came next, and were certain
+            length = jnp.minimum(position[:, None] + 1.0, options.max_length)
+            hopes = alive.scores / length**options.length_penalty
+        pairs = zip(jnp.split(hopes, groups, axis=1), finished, strict=True)
+        return jnp.stack([own.max(axis=1) > best.scores[:, -1] for own, best in pairs], 1)
 
     def running(state: _BeamState) -> Array:
         has_room = state.position < options.max_length
-        return has_room & can_win(state.alive, state.finished).any(axis=1)
+        return has_room & can_win(state.alive, state.finished, state.position).any(axis=1)
 
     def best_of(pool: Hypotheses) -> Hypotheses:
         return _best(_without_repeats(pool) if groups > 1 else pool, n_best)

@@ -145,7 +145,8 @@ def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     run, weights = Run(folder / trained.RUN), dict(np.load(folder / trained.WEIGHTS))
     model = Trained(run, devices.replicate(unflatten_dict(weights, sep=".")))
     inputs, shortlist = _test_inputs(run, folder), None if side == "exact" else work.shortlist
-    options = resolve_options(config.decode, {"beam": work.beam, "shortlist": shortlist})
+    given = {"beam": work.beam, "shortlist": shortlist, "early_stopping": work.early_stopping}
+    options = resolve_options(config.decode, given)
 
     def decode() -> tuple[int, list[str]]:
         captions = caption_all([Member(model, inputs)], options)

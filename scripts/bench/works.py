@@ -75,6 +75,7 @@ class Work:
     model: str
     beam: int | None = None  # None to train
     shortlist: int | None = None
+    early_stopping: bool = False
     seeds: int = 1
     networks: tuple[str, ...] = ()  # the backbone to extract by, and any detector
     stubbed: bool = False  # to train without the model's arithmetic
@@ -102,5 +103,8 @@ WORKS = {
     "siglip": Work("extract, SigLIP", "mlm", networks=("siglip",)),
     "short-beam": Work("not exact: MAT, beam 20, 768 words", "mat", beam=20, shortlist=768),
     "short-greedy": Work("not exact: MLM, greedy, 768 words", "mlm", beam=1, shortlist=768),
+    "early-transformer": Work(
+        "not exact: the Transformer, early stopping", "transformer", beam=5, early_stopping=True
+    ),
     "host": Work("feed mat/mat, without its arithmetic", "mat", stubbed=True),
 }
