@@ -18,7 +18,7 @@ from mmcap.config.keys import Config, DataConfig, TrainConfig
 from mmcap.data.batches import Examples, SourceSentences, SplitInputs
 from mmcap.data.feed import Feed
 from mmcap.data.ragged import Ragged, offsets_of
-from mmcap.data.stream import prefetched
+from mmcap.data.stream import in_threads, prefetched
 from mmcap.data.tables import tables_of
 from mmcap.data.task import Task
 from mmcap.runs.run import Run
@@ -193,6 +193,24 @@ def test_the_next_item_is_made_while_one_is_used_and_its_error_arrives():
     assert second_begun.wait(60)
     with pytest.raises(MmcapError, match="unreadable"):
         next(stream)
+
+
+def test_threads_keep_the_order_and_take_few_items_ahead():
+    second_done, items = threading.Event(), iter(range(100))
+
+    def work(item):
+        if item == 0:
+            assert second_done.wait(60)
+        second_done.set()
+        if item == 4:
+            raise MmcapError("unreadable")
+        return -item
+
+    results = in_threads(work, items, threads=2, ahead=3)
+    assert [next(results) for _ in range(4)] == [0, -1, -2, -3]
+    with pytest.raises(MmcapError, match="unreadable"):
+        next(results)
+    assert next(items) == 7
 
 
 def test_tasks_with_different_inputs_share_the_four_shapes():

@@ -1,7 +1,8 @@
 """Batches built ahead of the train step by tf.data, or in turn where TensorFlow is absent."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from mmcap.data.batches import ARRAYS, Arrays
 from mmcap.data.tensorflow import tensorflow
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _AHEAD = 4
 _DTYPES = {name: dtype for name, (dtype, _) in ARRAYS.items()}
@@ -70,3 +72,17 @@ def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
         while (item := coming.result()) is not end:
             coming = worker.submit(make_next)
             yield item
+
+
+def in_threads(
+    function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int
+) -> Generator[R, None, None]:
+    """Yield the function's results in order. At most `ahead` items are taken and not yet given."""
+    begun: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            begun.append(pool.submit(copy_context().run, function, item))
+            if len(begun) == ahead:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()

@@ -1,10 +1,8 @@
 """Photographs to an image vector and objects, by a recipe."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 import jax
 import numpy as np
@@ -14,12 +12,14 @@ from mmcap.base import devices
 from mmcap.base.errors import MmcapError
 from mmcap.data.objects import Item
 from mmcap.data.recipe import Recipe
+from mmcap.data.stream import in_threads
 from mmcap.ingest.features.maps import pool
 from mmcap.vision.networks import Network, check_digest
 from mmcap.vision.photos import Photo, load
 
 Found = Item | MmcapError  # "image", and with objects their features, boxes, scores and labels
 Pictures = list[np.ndarray]  # what the backbone sees, and what any detector sees
+Seen = tuple[Pictures | MmcapError, Item | None]  # with any boxes that the user gives
 
 _ROWS_ON_A_CPU, _ROWS_ON_AN_ACCELERATOR = 4, 64
 _DETAIL = 3  # a JPEG is decoded to at least this many times the size that it is squashed to
@@ -84,25 +84,23 @@ class Extractor:
             items.append({"image": vectors[row].astype(np.float16), **objects})
         return items
 
+    def _found(self, batch: list[Seen]) -> list[Found]:
+        whole = [(x, given) for x, given in batch if not isinstance(x, MmcapError)]
+        items = iter(self._batch(*zip(*whole, strict=True)) if whole else ())
+        return [x if isinstance(x, MmcapError) else next(items) for x, _ in batch]
+
     def __call__(
         self, photos: Iterable[Photo], boxes: Callable[[int], Item] | None = None
     ) -> Iterator[Found]:
         """Each photograph's features, or why it has none. Threads decode the next batches."""
         size = _ROWS_ON_A_CPU if devices.on_cpu() else _ROWS_ON_AN_ACCELERATOR
-        size, waiting = size * jax.local_device_count(), enumerate(photos)
-        queue: deque[tuple[int, Future]] = deque()
-        with ThreadPoolExecutor(min(size, 16)) as threads:
-            while True:
-                more = islice(waiting, 3 * size - len(queue))
-                queue.extend((n, threads.submit(self._pictures, photo)) for n, photo in more)
-                if not queue:
-                    return
-                ready = {
-                    n: job.result()
-                    for n, job in (queue.popleft() for _ in range(min(size, len(queue))))
-                }
-                whole = {n: x for n, x in ready.items() if not isinstance(x, MmcapError)}
-                if whole:
-                    given = [boxes(n) if boxes else None for n in whole]
-                    ready |= zip(whole, self._batch(list(whole.values()), given), strict=True)
-                yield from ready.values()
+        size *= jax.local_device_count()
+        seen = (
+            (x, boxes(n) if boxes and not isinstance(x, MmcapError) else None)
+            for n, x in enumerate(in_threads(self._pictures, photos, min(size, 16), 2 * size))
+        )
+        batches = iter(lambda: list(islice(seen, size)), [])
+        if not devices.on_cpu() or jax.process_count() > 1:  # hosts must gather in one order
+            return chain.from_iterable(map(self._found, batches))
+        # Parts of a network run on one core. A second batch keeps the others busy.
+        return chain.from_iterable(in_threads(self._found, batches, 2, 3))
