@@ -16,6 +16,8 @@ from mmcap.base.errors import MmcapError
 
 # glibc's mallopt parameters
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_COMPILED = "/jax/core/compile/backend_compile_duration"  # the event includes loading from a cache
+_LARGE_PROGRAM = 0.05  # seconds
 
 
 def _only_cpu() -> bool:
@@ -36,6 +38,13 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_ARENA_MAX, 1)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+        # A new program settles within the freed blocks, which are then too small to be used again.
+        def trim_after_compiling(event: str, duration_secs: float, **_: str | int) -> None:
+            if event == _COMPILED and duration_secs > _LARGE_PROGRAM:
+                libc.malloc_trim(0)
+
+        jax.monitoring.register_event_duration_secs_listener(trim_after_compiling)
 
 
 @contextmanager
