@@ -93,6 +93,16 @@ def test_a_token_outside_the_vocabulary_gives_nan_and_not_another_word():
     assert np.isfinite(logits[1:]).all()
 
 
+def test_features_are_scaled_to_the_length_that_the_config_asks_for(data, scenes, tmp_path):
+    keys = TINY | {"data.target": "de", "data.feature_length": 3, "train.max_epochs": 1}
+    mmcap.train("elliott/mlm_fast", data, tmp_path / "run", keys)
+    features = np.load(scenes / "features.npy")[: SIZES["train"]]
+    seen = mmcap.load(tmp_path / "run").inputs(features)["image"][: len(features)]
+    assert np.sqrt((seen**2).sum(axis=1).mean()) == pytest.approx(3, rel=1e-4)
+    with pytest.raises(MmcapError, match="normalize is false"):
+        mmcap.train("elliott/mlm_fast", data, tmp_path / "raw", keys | {"data.normalize": False})
+
+
 def test_an_epoch_has_every_caption_once_with_its_own_image(data, scenes):
     dataset = Dataset(data, lang="de", source="en")
     vocabulary, references = dataset.vocabulary(), dataset.references("train")

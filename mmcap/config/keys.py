@@ -37,6 +37,7 @@ class DataConfig:
     rare_words: Literal["drop", "unk"] = "drop"
     max_words: PositiveInt = 128
     normalize: bool = True
+    feature_length: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
     object_threshold: NonNegativeFloat = 0.5
     max_objects: PositiveInt = 7
     object_order: Literal["score", "area", "position", "random", "file"] = "score"
@@ -50,6 +51,13 @@ class DataConfig:
     def _codes(cls, given: Any) -> Any:
         codes = given.split(",") if isinstance(given, str) else given or ()
         return [str(code).strip().lower() for code in codes] if type(codes) is list else codes
+
+    @field_validator("feature_length")
+    @classmethod
+    def _normalizes(cls, length: float | None, known: ValidationInfo) -> float | None:
+        if length is not None and known.data.get("normalize") is False:
+            raise ValueError("data.normalize is false, so the features keep their length. Use null")
+        return length
 
     @field_validator("drop_image")
     @classmethod

@@ -38,9 +38,14 @@ def _size(array: np.ndarray, rows: np.ndarray) -> float:
     return math.sqrt(squares / max(1, len(rows) * array.shape[1]))
 
 
-def feature_scale(split: Split) -> float:
-    """The root mean square of the split's image vectors, or else of its objects."""
-    return _size(*_rows(split, "image")) or 1.0
+def feature_scale(split: Split, length: float | None = None) -> float:
+    """What the split's image vectors, or else its objects, are divided by.
+
+    Their numbers then have a root mean square of 1, or their lengths one of `length`.
+    """
+    array, rows = _rows(split, "image")
+    size = _size(array, rows) or 1.0
+    return size if length is None else size * math.sqrt(array.shape[1]) / length
 
 
 def profile(split: Split, name: str) -> Profile:

@@ -109,7 +109,9 @@ def _metadata(
     profiles = {name: profile(split, name) for name in ("image", "objects") if name in features}
     if any(known.size == 0 for known in profiles.values()):
         warn(f"the features of {split.data.path} are all zero, so every image will get one caption")
-    scale = feature_scale(split) if config.data.normalize and features else 1.0
+    scale = 1.0
+    if config.data.normalize and features:
+        scale = feature_scale(split, config.data.feature_length)
     if parent is not None and (shared := inputs & FEATURES & parent.widths.keys()):
         check_features(parent, split, shared)
         scale = parent.metadata.scale
