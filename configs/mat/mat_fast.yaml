@@ -11,3 +11,5 @@ train:
   weight_decay: 0.1
   max_epochs: 10
   select: cider
+decode:
+  beam: 3  # a wider beam finds shorter captions, which score less

@@ -50,7 +50,7 @@ def _peers(work: Work, accelerator: str | None, precision: str) -> list[str]:
         return ["in-turn"]
     if work.stubbed:
         return ["streamed", "step-by-step"]
-    if work.shortlist:
+    if work.shortlist or work.early_stopping:
         return ["exact"]
     if work.model == "transformer":
         return ["ctranslate2"]

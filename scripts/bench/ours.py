@@ -144,9 +144,9 @@ def export(folder: Path, params: Any) -> None:
 def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     run, weights = Run(folder / trained.RUN), dict(np.load(folder / trained.WEIGHTS))
     model = Trained(run, devices.replicate(unflatten_dict(weights, sep=".")))
-    inputs, shortlist = _test_inputs(run, folder), None if side == "exact" else work.shortlist
-    given = {"beam": work.beam, "shortlist": shortlist, "early_stopping": work.early_stopping}
-    options = resolve_options(config.decode, given)
+    shortcuts = {"shortlist": work.shortlist, "early_stopping": work.early_stopping}
+    given = {"beam": work.beam, **({} if side == "exact" else shortcuts)}
+    inputs, options = _test_inputs(run, folder), resolve_options(config.decode, given)
 
     def decode() -> tuple[int, list[str]]:
         captions = caption_all([Member(model, inputs)], options)

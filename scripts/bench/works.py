@@ -103,8 +103,8 @@ WORKS = {
     "siglip": Work("extract, SigLIP", "mlm", networks=("siglip",)),
     "short-beam": Work("not exact: MAT, beam 20, 768 words", "mat", beam=20, shortlist=768),
     "short-greedy": Work("not exact: MLM, greedy, 768 words", "mlm", beam=1, shortlist=768),
-    "early-transformer": Work(
-        "not exact: the Transformer, early stopping", "transformer", beam=5, early_stopping=True
+    "early": Work(
+        "not exact: the translator, early stopping", "translator", beam=5, early_stopping=True
     ),
     "host": Work("feed mat/mat, without its arithmetic", "mat", stubbed=True),
 }
