@@ -31,7 +31,7 @@ _A, _G, _B = _evaluation(_OUT).T, _evaluation(3), np.linalg.inv(_evaluation(_IN)
 
 def _on_both_axes(matrix: np.ndarray, x: Array) -> Array:
     """M x M' for the square that the first axis of x holds row by row."""
-    return in_memory(np.kron(matrix, matrix).astype(np.float32) @ x.reshape(len(x), -1))
+    return in_memory(jnp.asarray(np.kron(matrix, matrix), jnp.float32) @ x.reshape(len(x), -1))
 
 
 def _times_b(d: Float[Array, "6 6 values"]) -> Float[Array, "6 6 values"]:

@@ -275,7 +275,7 @@ class Captioner(nn.Module):
     def search_logits(self, hidden: Float[Array, "batch beam hidden"]) -> Array:
         """The logits by the output table. It holds the bias too, which saves a pass over them."""
         ones = jnp.ones((*hidden.shape[:2], _BIAS_COLUMNS))
-        table = self.get_variable("tables", "output")
+        table: Array = self.get_variable("tables", "output")
         return jnp.einsum("bkh,wh->bkw", jnp.concatenate([hidden, ones], axis=2), table)
 
 
