@@ -213,5 +213,12 @@ def test_threads_keep_the_order_and_take_few_items_ahead():
     assert next(items) == 7
 
 
+def test_threads_give_their_finished_work_before_the_error_of_the_next_item():
+    results = in_threads(str, (6 // n for n in (1, 2, 0)), threads=2, ahead=3)
+    assert [next(results), next(results)] == ["6", "3"]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
 def test_tasks_with_different_inputs_share_the_four_shapes():
     assert len(Feed(random_parts()[:2], NOISY, 0, most_shapes=4).layouts) == 4

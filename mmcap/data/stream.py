@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from importlib.util import find_spec
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -77,12 +78,20 @@ def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
 def in_threads(
     function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int
 ) -> Generator[R, None, None]:
-    """Yield the function's results in order. At most `ahead` items are taken and not yet given."""
+    """Yield the function's results in order. At most `ahead` items are taken and not yet given.
+
+    If taking an item fails, the results of the earlier ones still come before the error.
+    """
     begun: deque[Future[R]] = deque()
+    waiting = iter(items)
     with ThreadPoolExecutor(threads) as pool:
-        for item in items:
-            begun.append(pool.submit(copy_context().run, function, item))
-            if len(begun) == ahead:
-                yield begun.popleft().result()
-        while begun:
+        while True:
+            try:
+                for item in islice(waiting, ahead - len(begun)):
+                    begun.append(pool.submit(copy_context().run, function, item))
+            except BaseException:
+                yield from (job.result() for job in begun)
+                raise
+            if not begun:
+                return
             yield begun.popleft().result()

@@ -100,7 +100,9 @@ class Extractor:
             for n, x in enumerate(in_threads(self._pictures, photos, min(size, 16), 2 * size))
         )
         batches = iter(lambda: list(islice(seen, size)), [])
-        if not devices.on_cpu() or jax.process_count() > 1:  # hosts must gather in one order
-            return chain.from_iterable(map(self._found, batches))
-        # Parts of a network run on one core. A second batch keeps the others busy.
-        return chain.from_iterable(in_threads(self._found, batches, 2, 3))
+        done: Iterator[list[Found]] = map(self._found, batches)
+        # Parts of a network run on one core, and a second batch keeps the others busy. Several
+        # hosts must gather their results in the same order, so they take one at a time.
+        if devices.on_cpu() and jax.process_count() == 1:
+            done = in_threads(self._found, batches, threads=2, ahead=3)
+        yield from chain.from_iterable(done)
