@@ -118,6 +118,8 @@ def _extract_missing(
     lacking = [row for row in own if photos[row].stamp not in parts]
     if done := len(own) - len(lacking):
         note(f"resuming after {done:,} of {len(own):,} photographs")
+    if not lacking:
+        return
     wanted = {(photos[row].name, photos[row].file) for row in lacking}
     read = collection.read({file for _, file in wanted})
     contents = (photo for name, file, photo in read if (name, file) in wanted)
