@@ -1,4 +1,4 @@
-"""Batches built ahead of the train step by tf.data, or in turn where TensorFlow is absent."""
+"""Work that is done ahead of its use, by tf.data or by threads."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
