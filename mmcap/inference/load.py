@@ -1,20 +1,14 @@
 """A trained model, loaded once, that captions photographs or features."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, cast
 
 import jax
 import numpy as np
-from PIL import Image
 
 from mmcap.base import limits
 from mmcap.base.arguments import checked
-from mmcap.base.console import progress_bar
 from mmcap.base.errors import MmcapError
 from mmcap.base.files import PathLike
 from mmcap.config.decoding import (
@@ -27,37 +21,19 @@ from mmcap.data import Batch, Dataset, Vocabulary
 from mmcap.data.batches import common_width
 from mmcap.data.loose import loose_split
 from mmcap.data.objects import Item
-from mmcap.data.recipe import Recipe
 from mmcap.data.store import Origin, Split
-from mmcap.data.task import FEATURES
 from mmcap.inference.captions import caption_all, described
-from mmcap.inference.given import as_item
+from mmcap.inference.looking import FeatureSource, as_images
 from mmcap.inference.request import Request
 from mmcap.inference.run_dataset import RunDataset
 from mmcap.inference.translate import translation_request
 from mmcap.models import Captioner
 from mmcap.runs.ensemble import RunNames, open_runs
 from mmcap.runs.run import Checkpoint, Trained
-from mmcap.vision.extractor import Extractor, Found
+from mmcap.vision.extractor import Found
 from mmcap.vision.sentences import MATCH, SentenceEncoder, warn_of_language
 
 _AT_ONCE = 1024  # images whose features are in memory
-
-
-def _is_photo(given: Any) -> bool:
-    return isinstance(given, str | os.PathLike | Image.Image)
-
-
-def _is_single(given: Any) -> bool:
-    return _is_photo(given) or isinstance(given, Mapping) or getattr(given, "ndim", 2) != 2
-
-
-def _as_list(images: Any) -> list[Any]:
-    if _is_single(images):
-        return [images]
-    if not isinstance(images, Iterable):
-        raise TypeError(f"images must be paths, PIL images or features, not {images!r:.60}.")
-    return list(images)
 
 
 def _sources(source: str | Iterable[str] | None, count: int) -> list[str]:
@@ -97,14 +73,7 @@ class Model:
         checkpoint: Checkpoint,
     ) -> None:
         self._runs = open_runs(runs)
-        self._backbone, self._detector = (str(x) if x else None for x in (backbone, detector))
-        self._everyone = [one for run in self._runs for one in (run, run.source) if one]
-        self._widths = {
-            name: width
-            for run in self._everyone
-            for name, width in run.widths.items()
-            if name in FEATURES
-        }
+        self._looking = FeatureSource(self._runs, backbone, detector)
         self._trained = [run.load(checkpoint) for run in self._runs]
 
     @property
@@ -181,46 +150,21 @@ class Model:
                 models, _sources(sentences, len(sentences)), lang, {}
             )
         else:
-            if not (images := _as_list(images)):
+            if not (images := as_images(images)):
                 raise MmcapError("pass at least one image.")
             request, items = self._request(lang, source is not None, {}), []
-            for found in self._features(images):
+            for found in self._looking.features(images):
                 if isinstance(found, MmcapError):
                     raise found
                 items.append(found)
-            split = self._split(items, _sources(source, len(items)), self._origin(images))
+            split = self._split(items, _sources(source, len(items)), self._looking.origin(images))
         inputs = request.members(split)[0].inputs
         words = common_width(inputs.source_lengths.max())
         return cast(Batch, inputs.gather(np.arange(len(split)), inputs.common_items, words=words))
 
-    @cached_property
-    def _extractor(self) -> Extractor:
-        run = next(run for run in self._everyone if FEATURES & run.widths.keys())
-        if not (recipe := run.recipe or (Recipe(self._backbone) if self._backbone else None)):
-            raise MmcapError(
-                f"{run.path} does not record how its features were made from photographs. Train "
-                "on the output of `mmcap extract`, or name the same network with --backbone."
-            )
-        detector = None
-        needs_objects = "objects" in self._widths or run.metadata.image_is_mean
-        if needs_objects and not (detector := recipe.detector or self._detector):
-            raise MmcapError(
-                f"{run.path} reads objects, and records no detector. Name one with --detector, "
-                "such as facebook/detr-resnet-50."
-            )
-        recipe = replace(recipe, detector=detector, boxes=None)
-        return Extractor(recipe, self._backbone, self._detector)
-
-    @cached_property
-    def _sentence_encoder(self) -> SentenceEncoder:
-        run = self._runs[0]
-        if run.recipe is None or "image" not in run.widths:
-            raise MmcapError(f"{run.path} reads no SigLIP vectors. Use `mmcap match` instead.")
-        return SentenceEncoder(run.recipe, self._backbone)
-
     def _request(self, lang: str | None, has_source: bool, options: dict[str, Any]) -> Request:
         run = self._runs[0]
-        if not self._widths:
+        if not self._looking.widths:
             raise MmcapError(f"{run.path} reads no image. Use `mmcap translate`.")
         if lang is None and has_source:
             lang = run.config.translates_into
@@ -237,28 +181,8 @@ class Model:
             raise MmcapError(f"{run.path} writes {request.task}. Pass that sentence with --source.")
         return request
 
-    def _origin(self, images: Sequence[Any]) -> Origin:
-        if images and all(map(_is_photo, images)):
-            return Origin(self._extractor.recipe.name, recipe=self._extractor.recipe)
-        return Origin()
-
-    def _features(self, images: Sequence[Any]) -> Iterator[Found]:
-        photos = [x if isinstance(x, Image.Image) else Path(x) for x in images if _is_photo(x)]
-        extracted = self._extractor(photos) if photos else iter(())
-        widths = self._widths
-        has_objects = any(isinstance(x, Mapping) and "objects" in x for x in images)
-        seeing = [run for run in self._everyone if "image" in run.widths]
-        if has_objects and seeing and all(run.metadata.image_is_mean for run in seeing):
-            widths = {"objects": widths["image"]}  # as in training, their mean is the image vector
-        with progress_bar() as bar:
-            task = bar.add_task("looking", total=len(images), rate="")
-            for image in images:
-                found = next(extracted) if _is_photo(image) else as_item(image, widths)
-                bar.advance(task)
-                yield found
-
     def _split(self, items: list[Item], sources: Sequence[str], origin: Origin) -> Split:
-        if "image" not in self._widths:
+        if "image" not in self._looking.widths:
             items = [{name: x for name, x in item.items() if name != "image"} for item in items]
         lang = self._runs[0].config.data.source
         return loose_split(items, [{lang: [text]} if lang else {} for text in sources], origin)
@@ -301,7 +225,7 @@ class Model:
         >>> sorted(result), len(result["n_best"])
         (['caption', 'lang', 'n_best'], 2)
         """
-        return self._describe_all(_as_list(images), 0, lang, source, match, **options)
+        return self._describe_all(as_images(images), 0, lang, source, match, **options)
 
     def _describe_all(
         self,
@@ -316,10 +240,11 @@ class Model:
         sources = _sources(source, len(images))
         if options.get("n_best") and options.get("beam") is None and not turns_on_sampling(options):
             options["beam"] = max(options["n_best"], self._runs[0].config.decode.beam)
-        request, origin = self._request(lang, source is not None, options), self._origin(images)
+        request = self._request(lang, source is not None, options)
+        origin = self._looking.origin(images)
         results: list[dict[str, Any]] = []
-        pairs = zip(self._features(images), sources, strict=True)
-        encoder = self._sentence_encoder if match else None
+        pairs = zip(self._looking.features(images), sources, strict=True)
+        encoder = self._looking.sentence_encoder if match else None
         if encoder:
             warn_of_language(request.task.lang)
         while chunk := list(islice(pairs, _AT_ONCE)):
@@ -329,7 +254,7 @@ class Model:
             results += done
         if origin.recipe is not None:
             for found in (one for result in results for one in result.get("objects", ())):
-                found["name"] = self._extractor.labels.get(str(found["label"]))
+                found["name"] = self._looking.extractor.labels.get(str(found["label"]))
         return results
 
     def caption(self, images: Any, **options: Any) -> list[str]:
