@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mmcap
 from mmcap import MmcapError
+from mmcap.base import devices
 from mmcap.config.keys import TrainConfig
 from mmcap.data.store import Store
 from mmcap.training.scheduled_sampling import mixed_tokens
@@ -48,6 +49,17 @@ def test_it_joins_an_ensemble_with_the_translator(run, data, tmp_path):
     scores = mmcap.evaluate([run, tmp_path], "test", beam=2, metrics=["bleu4"])
     assert "ensemble:2" in scores["signature"]
     assert scores["bleu4"] > 30
+
+
+@pytest.mark.parametrize("options", [{"beam": 2}, {"seed": 1, "temperature": 2.0}])
+def test_batches_searched_at_once_give_the_captions_of_batches_in_turn(run, monkeypatch, options):
+    def captions(threads):
+        monkeypatch.setattr(devices, "batches_at_once", lambda most: threads)
+        return mmcap.generate(run, "test", batch_size=2, **options)
+
+    in_turn = captions(1)
+    assert len({one["caption"] for one in in_turn}) > 8
+    assert captions(3) == in_turn
 
 
 def test_it_trains_self_critically(run, data, tmp_path):

@@ -18,6 +18,18 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def batches_at_once(most: int) -> int:
+    """Small operations run on one core of a CPU, so more batches can keep the other cores busy.
+
+    Several hosts must gather their results in the same order, so they take one batch at a time.
+    """
+    if not on_cpu() or jax.process_count() > 1:
+        return 1
+    from joblib import cpu_count  # unlike `os`, it heeds a container's and a job's limits
+
+    return min(most, cpu_count())
+
+
 def padded_rows(rows: int) -> int:
     """The least batch size, from `rows` up, that the devices of all hosts can share evenly."""
     return rows + -rows % jax.device_count()

@@ -15,7 +15,7 @@ from mmcap.base import devices, hosts
 from mmcap.base.console import note, progress_bar
 from mmcap.base.errors import MmcapError
 from mmcap.data.batches import FILLER, Arrays, SplitInputs, by_length
-from mmcap.data.stream import prefetched
+from mmcap.data.stream import in_threads, prefetched
 from mmcap.decoding import Decoded, DecodeOptions
 from mmcap.decoding.decoder import run_decode
 from mmcap.decoding.loop import Slots
@@ -29,6 +29,7 @@ _HYPOTHESES_AT_ONCE = 240
 # These bound a batch's memory: its hypotheses, the tokens that they hold, and its source tokens.
 _MOST_HYPOTHESES, _MOST_TOKENS, _MOST_SOURCE_TOKENS = 1 << 14, 1 << 22, 1 << 15
 _MOST_CACHED = 1 << 26  # numbers in the key-value caches of a batch
+_MOST_BATCHES = 4  # with such caches, that a CPU searches at once
 
 
 class Member(NamedTuple):
@@ -205,18 +206,27 @@ def caption_all(
         batches = [own.gather(share, own.common_items, words=words) for _, own in members]
         return rows, batches, _draws(options, share if positions is None else positions[share])
 
+    def written(built: tuple[np.ndarray, list[Arrays], np.ndarray | None]) -> dict[int, Caption]:
+        rows, batches, draws = built
+        found = search(batches, draws)
+        sources = np.zeros((len(rows), 0), int)
+        if options.attention and "source" in batches[0]:
+            sources = hosts.joined(batches[0]["source"])
+        real = rows[rows != FILLER]
+        own = _captions(trained.run.vocabulary, found, options, items[real], sources)
+        return dict(zip(real.tolist(), own, strict=True))
+
     built = starmap(build, by_length(lengths, size, budget, jax.device_count()))
+    done: Iterator[dict[int, Caption]] = map(written, prefetched(built))
+    # A Transformer's step is many small operations. An LSTM's already keeps the cores busy.
+    has_cache = any(member.trained.run.model.cache_width for member in members)
+    if has_cache and (threads := devices.batches_at_once(_MOST_BATCHES)) > 1:
+        done = in_threads(written, built, threads, ahead=2 * threads)
     captions: dict[int, Caption] = {}
     with progress_bar() as bar:
         task = bar.add_task("decoding", total=len(lengths), rate="")
-        for rows, batches, draws in prefetched(built):
-            found = search(batches, draws)
-            sources = np.zeros((len(rows), 0), int)
-            if options.attention and "source" in batches[0]:
-                sources = hosts.joined(batches[0]["source"])
-            real = rows[rows != FILLER]
-            own = _captions(trained.run.vocabulary, found, options, items[real], sources)
-            captions.update(zip(real.tolist(), own, strict=True))
+        for batch in done:
+            captions |= batch
             bar.update(task, completed=len(captions))
     return [captions[image] for image in range(len(lengths))]
 

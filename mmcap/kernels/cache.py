@@ -36,19 +36,23 @@ def write_step(
 
 
 def on_written_steps(
-    function: Callable[[Array], Array],
+    function: Callable[[Array, Array], Array],
     entries: Entries,
     origins: Origins,
     position: Int[Array, " batch"],
 ) -> Array:
-    """Call the function on each hypothesis's entries, of shape (batch, beam, steps, width).
+    """Call the function on each hypothesis's keys and values, the two halves of its entries.
 
+    Each has the shape (batch, beam, steps, width / 2).
     The steps include all up to `position`. A CPU leaves out most of those that are still empty.
     """
     rows, length = jnp.arange(origins.shape[0])[:, None, None], origins.shape[2]
 
     def on_first(steps: int, entries: Array) -> Array:
-        return function(entries[rows, origins[..., :steps], jnp.arange(steps)[None, None]])
+        written = (rows, origins[..., :steps], jnp.arange(steps)[None, None])
+        # Two gathers copy less than one whose result is then split.
+        halves = entries.reshape(*entries.shape[:3], 2, -1)
+        return function(halves[*written, 0], halves[*written, 1])
 
     def on_fewest(entries: Array) -> Array:
         sizes = [*range(_STEPS_AT_ONCE, length, _STEPS_AT_ONCE)][: _MOST_BRANCHES - 1]

@@ -55,10 +55,9 @@ class SelfAttention(CrossAttention):
         query = self.query(y).reshape(*x.shape[:2], 1, self.heads, width) / width**0.5
         cache = write_step(cache, jnp.concatenate([self.key(y), self.value(y)], axis=2), position)
 
-        def attend(entries: Array) -> Array:
-            entries = entries.reshape(*entries.shape[:3], 2, self.heads, width)
-            keys, values = entries[:, :, :, 0], entries[:, :, :, 1]
-            seen = jnp.arange(entries.shape[2])[None] <= position[:, None]
+        def attend(keys: Array, values: Array) -> Array:
+            keys, values = (z.reshape(*z.shape[:3], self.heads, width) for z in (keys, values))
+            seen = jnp.arange(keys.shape[2])[None] <= position[:, None]
             scores = (query * keys).sum(axis=4).swapaxes(2, 3)
             weights = softmax_over(scores, seen[:, None, None]).swapaxes(2, 3)
             return (weights[..., None] * values).sum(axis=2).reshape(x.shape)

@@ -101,8 +101,6 @@ class Extractor:
         )
         batches = iter(lambda: list(islice(seen, size)), [])
         done: Iterator[list[Found]] = map(self._found, batches)
-        # Parts of a network run on one core, and a second batch keeps the others busy. Several
-        # hosts must gather their results in the same order, so they take one at a time.
-        if devices.on_cpu() and jax.process_count() == 1:
-            done = in_threads(self._found, batches, threads=2, ahead=3)
+        if (threads := devices.batches_at_once(most=2)) > 1:
+            done = in_threads(self._found, batches, threads, ahead=threads + 1)
         yield from chain.from_iterable(done)
