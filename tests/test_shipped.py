@@ -18,13 +18,14 @@ def test_they_stay_small_and_have_cards():
     assert sizes.pop("everyday") < 40e6
     assert sum(sizes.values()) < 40e6
     assert "research" in (FOLDER / "everyday/README.md").read_text()
-    for name in ("captioner", "translator-en-de"):
+    for name in ("captioner", "translator-en-de", "transformer-en-de"):
         assert "research" in (FOLDER / name / "README.md").read_text()
         assert "de from a sentence in en" in invoke("inspect", name)
 
 
 @pytest.mark.parametrize(
-    ("name", "snow"), [("translator-en-de", "Schnee"), ("captioner", "schnee")]
+    ("name", "snow"),
+    [("translator-en-de", "Schnee"), ("transformer-en-de", "Schnee"), ("captioner", "schnee")],
 )
 def test_they_translate_by_name(name, snow):
     """The captioner's card owns up to its lower-case nouns."""
@@ -33,11 +34,19 @@ def test_they_translate_by_name(name, snow):
     ]
 
 
+def test_the_two_translators_decode_as_an_ensemble():
+    both = ["transformer-en-de", "translator-en-de"]
+    assert mmcap.translate(["Two dogs play in the snow."], model=both) == [
+        "Zwei Hunde spielen im Schnee."
+    ]
+
+
 @pytest.mark.slow
-def test_the_translator_scores_what_its_card_says(real, tmp_path):
+@pytest.mark.parametrize("name", ["translator-en-de", "transformer-en-de"])
+def test_a_translator_scores_what_its_card_says(name, real, tmp_path):
     mmcap.prepare("multi30k", real / "multi30k", tmp_path, task=1)
-    promised = re.search(r"BLEU (\d+\.\d)", (FOLDER / "translator-en-de/README.md").read_text())[1]
-    scores = mmcap.evaluate("translator-en-de", "test", data=tmp_path, metrics="moses_bleu")
+    promised = re.search(r"BLEU (\d+\.\d)", (FOLDER / name / "README.md").read_text())[1]
+    scores = mmcap.evaluate(name, "test", data=tmp_path, metrics="moses_bleu")
     assert scores["moses_bleu"] == pytest.approx(float(promised), abs=0.15)
 
 

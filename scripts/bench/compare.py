@@ -50,10 +50,10 @@ def _peers(work: Work, accelerator: str | None, precision: str) -> list[str]:
         return ["in-turn"]
     if work.stubbed:
         return ["streamed", "step-by-step"]
-    if work.shortlist or work.early_stopping:
-        return ["exact"]
     if work.model == "transformer":
         return ["ctranslate2"]
+    if work.shortlist or work.early_stopping:
+        return ["exact"]
     if accelerator:
         return ["pytorch"] if work.networks else ["pytorch", "pytorch-graphs"]
     uses_mkl = platform.machine().lower() in ("x86_64", "amd64") and precision != "bfloat16"

@@ -57,15 +57,7 @@ MODELS = {
         ("mat/mat_adam", *_BRIEFLY, "train.learning_rate=3e-3", "model.hidden=256"),
     ),
     "translator": Model("translator/text", 6000, 0, 0, 44, 29_000, ("translator-en-de",)),
-    "transformer": Model(
-        "transformer/tiny",
-        10_000,
-        0,
-        0,
-        80,
-        29_000,
-        ("transformer/tiny", *_BRIEFLY, "train.learning_rate=3e-3", "train.accumulate=1"),
-    ),
+    "transformer": Model("transformer/tiny", 10_000, 0, 0, 80, 29_000, ("transformer-en-de",)),
 }
 
 
@@ -97,6 +89,9 @@ WORKS = {
     "greedy": Work("decode Elliott's MLM, greedy", "mlm", beam=1),
     "translate": Work("decode the translator, beam 5", "translator", beam=5),
     "transformer": Work("decode the Transformer, beam 5", "transformer", beam=5),
+    "transformer-early": Work(
+        "not exact: the Transformer, early stopping", "transformer", beam=5, early_stopping=True
+    ),
     "seeds": Work("train 3 seeds of elliott/mlm", "mlm", seeds=3),
     "extract": Work("extract, DINOv2", "mlm", networks=("dinov2",)),
     "detect": Work("extract, DINOv2 and DETR", "mlm", networks=("dinov2", "detr")),
