@@ -89,7 +89,7 @@ WORKS = {
     "greedy": Work("decode Elliott's MLM, greedy", "mlm", beam=1),
     "translate": Work("decode the translator, beam 5", "translator", beam=5),
     "transformer": Work("decode the Transformer, beam 5", "transformer", beam=5),
-    "transformer-early": Work(
+    "early-transformer": Work(
         "not exact: the Transformer, early stopping", "transformer", beam=5, early_stopping=True
     ),
     "seeds": Work("train 3 seeds of elliott/mlm", "mlm", seeds=3),
