@@ -1,4 +1,4 @@
-# The recipe of the shipped transformer-en-de: the sizes of transformer/tiny, in half its epochs.
+# The recipe of the shipped transformer-en-de: the layers of transformer/tiny, in half its epochs.
 #   mmcap train transformer/text --data MULTI30K --out RUN
 # It has the subwords of translator/text, so the two can decode as an ensemble.
 data:
