@@ -1,17 +1,14 @@
 """Fine-tune a trained run on another data set, with some of its layers frozen.
 
-python examples/fine_tune.py RUN DATA --freeze embedding encoder --out tuned.safetensors
+python examples/fine_tune.py RUN DATA --freeze embedding encoder --out work/tuned
 """
 
 import argparse
 
 import jax
 import optax
-from flax.traverse_util import flatten_dict
-from safetensors.flax import save_file
 
 import mmcap
-from mmcap import decoding, metrics
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", help="a run's folder, or a shipped model's name")
@@ -19,7 +16,7 @@ parser.add_argument("data", help="a data set with features from the same extract
 parser.add_argument("--freeze", nargs="*", default=["embedding"], help="layers to leave unchanged")
 parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--learning-rate", type=float, default=1e-4)
-parser.add_argument("--out", help="a safetensors file for the new parameters")
+parser.add_argument("--out", help="a folder for the new model, which every command opens")
 args = parser.parse_args()
 
 mmcap.configure()
@@ -49,16 +46,12 @@ def update(params, state, batch, key):
     return optax.apply_updates(params, updates), state
 
 
-@jax.jit
-def search(params, inputs):
-    return decoding.decode(model, params, inputs, loaded.options).tokens[:, 0]
+def as_model(params):
+    return mmcap.Model.from_params(model, params, vocabulary, dataset)
 
 
 def cider(params):
-    captions = []
-    for inputs in dataset.inputs("val"):
-        captions += map(vocabulary.decode, search(params, inputs).tolist())
-    return metrics.score(captions, dataset.references("val"))["cider"]
+    return as_model(params).evaluate("val", metrics=["cider"])["cider"]
 
 
 print(f"before: validation CIDEr {cider(params):.2f}")
@@ -69,4 +62,4 @@ for epoch in range(1, args.epochs + 1):
         params, state = update(params, state, batch, dropout_key)
     print(f"epoch {epoch}: validation CIDEr {cider(params):.2f}")
 if args.out:
-    save_file(flatten_dict(params, sep="/"), args.out)
+    as_model(params).save(args.out)

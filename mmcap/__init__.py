@@ -7,35 +7,32 @@ and `mmcap.metrics`. All other modules are private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mmcap.base.errors import MmcapError
-from mmcap.base.version import __version__
+from mmcap.io.errors import MmcapError
+from mmcap.version import __version__
 
 if TYPE_CHECKING:
     from mmcap import data, decoding, metrics, models
-    from mmcap.base.process import configure
-    from mmcap.evaluation.evaluate import evaluate
-    from mmcap.evaluation.match import match
-    from mmcap.evaluation.score import score
-    from mmcap.experiments.ablate import ablate
-    from mmcap.experiments.compare import compare
-    from mmcap.experiments.demo import demo
-    from mmcap.experiments.doctor import doctor
+    from mmcap.cli.demo_run import demo
+    from mmcap.cli.self_check import doctor
+    from mmcap.distributed.process import configure
     from mmcap.inference.caption import caption
+    from mmcap.inference.embed import embed
     from mmcap.inference.export import export
-    from mmcap.inference.generate import generate
-    from mmcap.inference.load import Model, load
-    from mmcap.inference.logprob import logprob
+    from mmcap.inference.extract import extract
+    from mmcap.inference.inspect import inspect
+    from mmcap.inference.match import match
+    from mmcap.inference.model import Model, load
+    from mmcap.inference.pack import average, merge, pack, remember
+    from mmcap.inference.splits import evaluate, generate, logprob
     from mmcap.inference.translate import translate
     from mmcap.ingest.prepare import prepare
-    from mmcap.ingest.to_tfds import to_tfds
-    from mmcap.reports.report import report
-    from mmcap.runs.inspect import inspect
-    from mmcap.runs.pack import average, pack
-    from mmcap.runs.remember import remember
+    from mmcap.ingest.tfds import to_tfds
+    from mmcap.metrics.files import score
+    from mmcap.studies.ablate import ablate
+    from mmcap.studies.compare import compare
+    from mmcap.studies.report.report import report
     from mmcap.training.callbacks import Callback
     from mmcap.training.train import train
-    from mmcap.vision.embed import embed
-    from mmcap.vision.extract import extract
 
 __all__ = [
     "Callback",
@@ -60,6 +57,7 @@ __all__ = [
     "load",
     "logprob",
     "match",
+    "merge",
     "metrics",
     "models",
     "pack",
@@ -76,29 +74,30 @@ __all__ = [
 _PACKAGES = ("data", "decoding", "metrics", "models")
 _HOMES = {
     "Callback": "training.callbacks",
-    "Model": "inference.load",
-    "ablate": "experiments.ablate",
-    "average": "runs.pack",
+    "Model": "inference.model",
+    "ablate": "studies.ablate",
+    "average": "inference.pack",
     "caption": "inference.caption",
-    "compare": "experiments.compare",
-    "configure": "base.process",
-    "demo": "experiments.demo",
-    "doctor": "experiments.doctor",
-    "embed": "vision.embed",
-    "evaluate": "evaluation.evaluate",
+    "compare": "studies.compare",
+    "configure": "distributed.process",
+    "demo": "cli.demo_run",
+    "doctor": "cli.self_check",
+    "embed": "inference.embed",
+    "evaluate": "inference.splits",
     "export": "inference.export",
-    "extract": "vision.extract",
-    "generate": "inference.generate",
-    "inspect": "runs.inspect",
-    "load": "inference.load",
-    "logprob": "inference.logprob",
-    "match": "evaluation.match",
-    "pack": "runs.pack",
+    "extract": "inference.extract",
+    "generate": "inference.splits",
+    "inspect": "inference.inspect",
+    "load": "inference.model",
+    "logprob": "inference.splits",
+    "match": "inference.match",
+    "merge": "inference.pack",
+    "pack": "inference.pack",
     "prepare": "ingest.prepare",
-    "remember": "runs.remember",
-    "report": "reports.report",
-    "score": "evaluation.score",
-    "to_tfds": "ingest.to_tfds",
+    "remember": "inference.pack",
+    "report": "studies.report.report",
+    "score": "metrics.files",
+    "to_tfds": "ingest.tfds",
     "train": "training.train",
     "translate": "inference.translate",
 }

@@ -39,9 +39,3 @@ def hosts_running(program, arguments, logs, environments=({}, {})):
             process.kill()
             process.wait()
             process.stdout.close()
-
-
-def blames_the_lead(log):
-    """JAX's coordinator dies with host 0, so JAX may end a host before mmcap has said why."""
-    said = "error: host 0 " in log or "the leader task was preempted/died" in log
-    return said and "Traceback" not in log and len(log.splitlines()) < 10

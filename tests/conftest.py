@@ -11,8 +11,10 @@ from pathlib import Path
 os.environ["JAX_PLATFORMS"] = os.environ.get("MMCAP_TEST_PLATFORM", "cpu")
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # Tiny models spend their time compiling, and two test processes already fill two cores.
-# The test of the wheel's demo compiles as users do.
-if os.environ["JAX_PLATFORMS"] == "cpu":
+# With MMCAP_TEST_OPTIMISED=1 they compile as users do.
+if os.environ.get("MMCAP_TEST_OPTIMISED"):
+    os.environ |= {"JAX_NUM_CPU_DEVICES": "2", "XLA_FLAGS": ""}
+elif os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ["JAX_NUM_CPU_DEVICES"] = "2"
     os.environ["XLA_FLAGS"] = (
         "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
@@ -28,18 +30,27 @@ os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache/xla")
 
+import jax
 import pytest
 from helpers import SIZES, TINY
 from hypothesis import settings
 
 import mmcap
-from mmcap.experiments.scenes import write_scenes
+from mmcap.cli.demo_run import write_scenes
 
 mmcap.configure()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(100_000)  # at the default, collecting JAX's traces takes a twentieth of the time
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_compiled_programs():
+    """They would add up to 9 GB in each process."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -120,7 +120,7 @@ def iapr(folder, german=False):
                 f"{'</DESCRIPTION>' * (NUMBERS[name] % 2)}\r\n<NOTES>x</NOTES></DOC>"
             )
             path = folder / f"annotations_complete_{code}/00/{NUMBERS[name]}.{code}"
-            write(path, document, "latin-1" if NUMBERS[name] % 3 else "utf-8")
+            write(path, document)
     for split, names in PARTS.items():
         write(folder / f"iaprtc12_{split}_list.txt", [f"00/{NUMBERS[name]}" for name in names])
     return folder

@@ -15,10 +15,9 @@ from typer.testing import CliRunner
 
 from mmcap.cli import app
 from mmcap.config.loading import load_config
-from mmcap.inference.inputs import inputs_for
-from mmcap.models.registry import build_model, initial_params
+from mmcap.inference.inputs import inputs_for, resolve_task
+from mmcap.models.base import build_model, initial_params
 from mmcap.runs.run import Run
-from mmcap.runs.tasks import resolve_task
 
 ROOT = Path(__file__).parents[1]
 SIZES = {"train": 600, "val": 20, "test": 21}
@@ -70,9 +69,9 @@ def last_state(folder):
     return checkpoints.params(checkpoints.history()[-1]["step"])
 
 
-def own_inputs(run, split):
-    """A split's inputs for the run's usual task."""
-    return inputs_for(run, split, resolve_task(run.config, split))
+def own_inputs(model, split):
+    """A split's inputs for the model's usual task."""
+    return inputs_for(model, split, resolve_task(model.config, split))
 
 
 def contents(folder):
@@ -124,3 +123,8 @@ def by_position(*rows):
         return jnp.repeat(logits[:, None], tokens.shape[1], axis=1), state
 
     return step, jnp.zeros(1)
+
+
+def cosines(a, b):
+    a, b = (np.float64(x) / np.linalg.norm(np.float64(x), axis=1, keepdims=True) for x in (a, b))
+    return (a * b).sum(axis=1)

@@ -135,3 +135,16 @@ def siglip(folder, seed=0):
             **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
         )
     return model
+
+
+def serve(folder, monkeypatch):
+    """Let a folder stand in for the hub. Returns the files that get asked for, with revisions."""
+    asked = {}
+
+    def download(name, file, revision):
+        asked[file] = revision
+        return folder / file
+
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    return asked

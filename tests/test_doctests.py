@@ -7,7 +7,7 @@ from importlib import import_module
 import pytest
 from helpers import ROOT
 
-from mmcap.config.models import KINDS
+from mmcap.config.keys import KINDS
 from mmcap.metrics.registry import METRICS
 
 MODULES = [

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 from helpers import ROOT, TINY, as_arguments, invoke, spawn
-from safetensors.numpy import load_file
 
 import mmcap
 from mmcap import MmcapError, models
@@ -43,12 +42,12 @@ def test_the_custom_loop_learns_on_two_devices_and_its_extra_loss_acts(run_examp
 
 
 def test_fine_tuning_changes_all_but_the_frozen_layers(run_example, trained, data, tmp_path):
-    run, out = trained("mat/mat_adam"), tmp_path / "tuned.safetensors"
+    run, out = trained("mat/mat_adam"), tmp_path / "tuned"
     _, printed = run_example(
         "fine_tune.py", run, data, "--freeze", "embedding", "encoder", "--out", out
     )
     assert f"before: validation CIDEr {mmcap.evaluate(run, 'val')['cider']:.2f}" in printed
-    before, after = flatten_dict(mmcap.load(run).params, sep="/"), load_file(out)
+    before, after = (flatten_dict(mmcap.load(one).params, sep="/") for one in (run, out))
     unchanged = {name.split("/")[0] for name in before if (before[name] == after[name]).all()}
     assert unchanged == {"embedding", "encoder"}
 
@@ -75,6 +74,20 @@ def test_a_plugins_model_trains_evaluates_and_exports(gated, tmp_path):
     tokens = search.call(raw | {"object_count": inputs["object_count"]})
     expected = [result["caption"] for result in mmcap.generate(gated, "val")]
     assert list(map(loaded.vocabulary.decode, tokens)) == expected
+
+
+def test_a_model_from_scratch_learns_and_shows_its_attention(data, tmp_path):
+    plugin, run = ("--plugin", ROOT / "examples/object_gru.py"), tmp_path / "run"
+    keys = {"model.kind": "object_gru", "train.max_epochs": 8, "train.buckets": [[4, 11]]}
+    invoke(
+        *plugin, "train", "mat/mat_adam", "--data", data, "--out", run, *as_arguments(TINY | keys)
+    )
+    scores = json.loads(invoke(*plugin, "evaluate", run, "--split", "val", "--json"))
+    assert scores["cider"] > 400
+    for result in mmcap.generate(run, "val", beam=2, attention=True):
+        weights = np.array(result["attention"])
+        assert weights.shape == (len(result["words"]), len(result["objects"]) + 1)
+        assert weights.sum(axis=1) == pytest.approx(1, abs=1e-4)
 
 
 def test_without_its_plugin_a_run_is_refused_by_name(gated):

@@ -1,11 +1,13 @@
 """The product as it is installed and run: the wheel, the demo, the API and the benchmark."""
 
+import ast
 import json
 import os
 import re
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import distributions
 
 import pytest
 from helpers import ROOT, contents
@@ -21,6 +23,25 @@ def site(tmp_path_factory):
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
     return folder / "site"
+
+
+def test_the_wheel_declares_and_carries_the_terms_of_its_weights(site):
+    (wheel,) = distributions(path=[str(site)])
+    assert list(site.glob("mmcap/checkpoints/*/weights.safetensors"))
+    code, models = wheel.metadata["License-Expression"].split(" AND ")
+    assert wheel.metadata.get_all("License-File") == ["LICENSE", "LICENSE-MODELS"]
+    assert wheel.read_text("licenses/LICENSE").startswith(f"{code} License")
+    terms = wheel.read_text("licenses/LICENSE-MODELS")
+    assert models.startswith("LicenseRef-") and models in terms
+    assert "non-commercial research and education only" in terms
+    assert not [name for name in wheel.requires if name.startswith("pillow-heif")]  # it is GPL
+
+
+def test_nothing_imports_the_private_modules_of_jax():
+    for path in (ROOT / "mmcap").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not re.search(r"\bjax\b.*\b_src\b", ast.unparse(node)), path
 
 
 def test_the_minimal_loop_trains_each_model_from_a_wheel(site, scenes, tmp_path):
@@ -52,6 +73,36 @@ print(len(captions), after / before)
         assert float(share_of_loss) < 0.9
 
 
+def test_own_weights_become_a_run_from_a_wheel(site, scenes, tmp_path):
+    """The manual's loop and its two programs on `Model`, and then the commands on the saved run."""
+    objects = scenes / "objects.npz"
+    mmcap.prepare("multi30k", scenes, tmp_path / "work/flickr8k", features=scenes, objects=objects)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
+    script = re.sub(r".*photo\.jpg.*", "", "\n".join(blocks[:3]))  # that line needs a download
+    script += """
+run = "work/from-my-loop"
+print(mmcap.evaluate(run, "val", metrics="cider", beam=3)["cider"])
+assert mmcap.generate(run, "test") == results
+mmcap.report(run, "report.html", metrics="cider")
+mmcap.export(run, "exported")
+keys = {"model.hidden": 64, "train.max_epochs": 1, "decode.beam": 1}
+mmcap.train("mat/mat_adam", "work/flickr8k", "tuned", keys, init=run)
+print(mmcap.__file__)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site), "JAX_NUMPY_RANK_PROMOTION": "allow"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    loop, model, translation, saved, origin = done.stdout.splitlines()
+    assert float(loop) == pytest.approx(float(model)) == float(saved) > 0
+    assert "Hund" in translation
+    assert origin.startswith(str(site))
+
+
 def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(site, tmp_path):
     program = "import mmcap; print(mmcap.__file__); import mmcap.__main__"
     done = subprocess.run(
@@ -64,7 +115,7 @@ def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(site, tmp_p
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(str(site))
     assert len(re.findall("the model says", done.stdout)) == 6
-    for folder in ("checkpoints", "mmcap/reports/page"):
+    for folder in ("checkpoints", "mmcap/studies/report/page"):
         packed = site / "mmcap" / folder.removeprefix("mmcap/")
         assert contents(packed) == contents(ROOT / folder)
     assert not re.search(r"^(WARNING|[IWE]\d{4} )", done.stderr, re.MULTILINE)
@@ -75,6 +126,17 @@ def test_the_demo_from_a_wheel_writes_captions_that_fit_their_scenes(site, tmp_p
             result["caption"] + "." == line for result, line in zip(captions, truth, strict=True)
         ]
         assert sum(right) >= 0.9 * len(right)
+
+
+def test_the_kernels_agree_with_their_definitions_under_xlas_normal_optimisations(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "tests/kernels", "-q", "--basetemp", tmp_path],
+        cwd=ROOT,
+        env=os.environ | {"MMCAP_TEST_OPTIMISED": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.slow

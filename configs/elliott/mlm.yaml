@@ -17,4 +17,3 @@ train:
   patience: 10
 decode:
   beam: 1
-  max_length: 30

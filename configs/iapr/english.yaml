@@ -4,3 +4,5 @@ base: elliott/mlm_to_lm
 data:
   source: de
   target: en
+decode:
+  max_length: 30

@@ -4,3 +4,5 @@ base: elliott/lm_to_lm
 data:
   source: en
   target: de
+decode:
+  max_length: 30

@@ -23,4 +23,3 @@ train:
   patience: 10
 decode:
   beam: 20
-  max_length: 30

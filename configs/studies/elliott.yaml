@@ -8,8 +8,8 @@ systems:
   lm_to_mlm: elliott/lm_to_mlm
   mlm_to_lm: elliott/mlm_to_lm
 groups:
-  de: {data.source: en, data.target: de}
-  en: {data.source: de, data.target: en}
+  de: {data.source: en, data.target: de, decode.max_length: 30}
+  en: {data.source: de, data.target: en, decode.max_length: 30}
 baselines: [mlm, lm_to_lm]
 seeds: [0, 1, 2]
 metrics: [bleu4, meteor, cider, perplexity]

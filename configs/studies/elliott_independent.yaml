@@ -7,7 +7,7 @@ systems:
   mlm_to_lm: elliott/mlm_to_lm
   lm_to_mlm: elliott/lm_to_mlm
 groups:
-  de: {data.source: en, data.target: de}
+  de: {data.source: en, data.target: de, decode.max_length: 30}
 baselines: [mlm, lm_to_lm]
 seeds: [0, 1, 2]
 metrics: [bleu4, meteor, cider, perplexity]

@@ -17,5 +17,4 @@ train:
   select: cider
 decode:
   beam: 3
-  max_length: 50
   length_penalty: 0.0

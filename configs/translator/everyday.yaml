@@ -15,5 +15,3 @@ train:
   learning_rate: 3.0e-3
   warmup_steps: 300
   max_epochs: 6
-decode:
-  max_length: 30

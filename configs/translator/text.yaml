@@ -25,5 +25,4 @@ train:
   select: moses_bleu
 decode:
   beam: 5
-  max_length: 80
   length_penalty: 1.0

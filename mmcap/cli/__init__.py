@@ -2,44 +2,36 @@
 
 import gc
 import os
+import platform
 import sys
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
 import mmcap
-from mmcap.base import urls, watch
-from mmcap.base.errors import MmcapError
-from mmcap.base.version import __version__
-from mmcap.cli import (
-    ablate,
+from mmcap.cli.data import prepare, score, to_tfds
+from mmcap.cli.describe import caption, embed, extract, match, translate
+from mmcap.cli.experiments import ablate, compare, demo, doctor, report, train
+from mmcap.cli.runs import (
     average,
-    caption,
-    compare,
-    demo,
-    doctor,
-    embed,
     evaluate,
     export,
-    extract,
     generate,
     inspect,
     logprob,
-    match,
+    merge,
     pack,
-    prepare,
     remember,
-    report,
-    score,
-    to_tfds,
-    train,
-    translate,
 )
-from mmcap.cli.plugins import import_plugin
+from mmcap.io import urls
+from mmcap.io.errors import MmcapError
+from mmcap.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 # The other commands compute nothing with JAX, and so need not wait for it to load.
@@ -85,13 +77,35 @@ def _wrapped(command: Callable[..., None], uses_jax: bool) -> Callable[..., None
     return run
 
 
-for module in (
+for command in (
     *(demo, caption, translate, extract, prepare, embed, inspect, train, generate, evaluate),
     *(score, match, logprob, ablate, compare, report),
-    *(average, remember, pack, export, to_tfds, doctor),
+    *(average, remember, pack, merge, export, to_tfds, doctor),
 ):
-    name = module.__name__.rpartition(".")[2].replace("_", "-")
-    app.command(name)(_wrapped(module.command, module in _USE_JAX))
+    name = command.__name__.replace("_", "-")
+    app.command(name)(_wrapped(command, command in _USE_JAX))
+
+
+def _is_module(name: str) -> bool:
+    try:
+        return all(part.isidentifier() for part in name.split(".")) and find_spec(name) is not None
+    except ModuleNotFoundError:  # its package is missing
+        return False
+
+
+def _import_plugin(name: str) -> None:
+    """An error in the plugin's own code keeps its traceback, which its author needs."""
+    path = Path(name)
+    spec = spec_from_file_location(f"mmcap_plugin_{path.stem}", path) if path.is_file() else None
+    if spec is not None and spec.loader is not None:
+        module = sys.modules[spec.name] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+    elif _is_module(name):
+        import_module(name)
+    else:
+        raise MmcapError(
+            f"--plugin {name} is neither a .py file nor a module that can be imported."
+        )
 
 
 def _print_version(asked: bool) -> None:
@@ -115,26 +129,43 @@ def _program(
 ) -> None:
     """Train, decode and score image-description models in JAX."""
     for name in plugin or ():
-        import_plugin(name)
+        _import_plugin(name)
 
 
-def _exit(message: str, error: BaseException) -> NoReturn:
-    message = urls.named(message)
-    watch.end_all_hosts(message, error)
-    sys.exit(f"error: {message}")
+def _reserve_stdout() -> None:
+    """Send what native code prints to stderr. Gloo, which connects CPUs, greets on stdout."""
+    own = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.stdout = os.fdopen(own, "w", buffering=1)
 
 
-def main() -> None:
-    gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
-    if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+def _run() -> None:
     try:
         app(prog_name="mmcap")
     except (MmcapError, OSError) as error:
-        _exit(str(error), error)
+        sys.exit(f"error: {urls.named(error)}")
     except (MemoryError, RuntimeError) as error:
         # JAX has one class for all errors of its runtime, and starts the message with a status.
         if isinstance(error, RuntimeError) and not str(error).startswith("RESOURCE_EXHAUSTED"):
             raise
         cause = str(error).partition("\n")[0][:120]
-        _exit(f"out of memory ({cause}). Lower the batch size, the beam or model.hidden.", error)
+        sys.exit(f"error: out of memory ({cause}). Lower the batch size, the beam or model.hidden.")
+
+
+def main() -> None:
+    gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
+    several_hosts = bool(os.environ.get("MMCAP_COORDINATOR"))
+    if several_hosts:
+        _reserve_stdout()
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        _run()
+    except SystemExit as stop:
+        if not (several_hosts and stop.code):
+            raise
+        # A usual exit would wait for the other hosts, and its heartbeat would keep them waiting.
+        sys.stdout.flush()
+        if isinstance(stop.code, str):
+            print(f"{stop.code} (reported by {platform.node()})", file=sys.stderr)
+        os._exit(stop.code if isinstance(stop.code, int) else 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from mmcap.base.errors import MmcapError
+from mmcap.io.errors import MmcapError
 
 
 def _failures(scores: dict[str, Any]) -> dict[str, str]:

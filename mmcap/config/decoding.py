@@ -6,17 +6,17 @@ signature of a score and `export.json` are all made from these fields.
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, fields
 from dataclasses import Field as DataclassField
-from dataclasses import asdict, dataclass, fields
 from types import NoneType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from urllib.parse import quote
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from mmcap.base.errors import MmcapError
-from mmcap.base.schema import validate_field
 from mmcap.config.effects import option
+from mmcap.io.errors import MmcapError
+from mmcap.io.validation import validate_field
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,6 +28,8 @@ _Strength = Annotated[float, Field(ge=0, le=100, allow_inf_nan=False)]
 _Mass = Annotated[float, Field(ge=1e-30, le=1)]
 _Text = Annotated[str, Field(min_length=1, max_length=1000)]
 _MOST_GROUPS = 64  # each is compiled on its own
+_MAX_LENGTH_HELP = "The most tokens in a caption, EOS included."
+_MBR_TEMPERATURE = 0.5  # the best of 0.3, 0.5, 0.7 and 1 on Flickr8k's validation split
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class DecodeConfig:
     """The options that a config stores, as its `decode.*` keys."""
 
     beam: _Count = option(1, "search", "The beam width. 1 is greedy search.", fixed_on_resume=False)
-    max_length: _Count = option(30, "search", "The most tokens in a caption, EOS included.")
+    # None follows the training captions, and training fills it in.
+    max_length: _Count | None = option(None, "search", _MAX_LENGTH_HELP)
     length_penalty: _Penalty = option(
         0.0, "search", "Rank captions by log-probability / length to this power.", traced=True
     )
@@ -45,6 +48,10 @@ class DecodeConfig:
     )
     precision: Literal["float32", "default"] = option(
         "float32", "search", "float32, or default to let a GPU or TPU round the matmuls."
+    )
+    _: KW_ONLY
+    early_stopping: bool = option(
+        False, "search", "With a length penalty, end a beam search sooner. Faster, but not exact."
     )
 
 
@@ -63,7 +70,8 @@ class DecodeOptions(DecodeConfig):
         batch_size: The most images that a command decodes at once. `decode` does not read it.
         precision: With "float32", no device rounds the operands of a matmul. "default" leaves
             that to JAX's own setting, under which a GPU uses TF32 and a TPU bfloat16.
-        temperature: The logits are divided by it before sampling.
+        temperature: The logits are divided by it before sampling. The default is 1, or with `mbr`
+            0.5.
         top_k: Sample from only this many of the likeliest tokens.
         seed: The seed of the samples.
         n_best: The number of hypotheses or samples to return for each image.
@@ -87,6 +95,7 @@ class DecodeOptions(DecodeConfig):
     (False, True)
     """
 
+    max_length: _Count = option(30, "search", _MAX_LENGTH_HELP)
     temperature: _Temperature | None = option(
         None, "sampling", "Sample at this temperature instead of searching.", traced=True
     )
@@ -124,9 +133,6 @@ class DecodeOptions(DecodeConfig):
     shortlist: Annotated[int, Field(ge=8)] | None = option(
         None, "search", "Write only this many of the most frequent words. Faster, but not exact."
     )
-    early_stopping: bool = option(
-        False, "search", "With a length penalty, end a beam search sooner. Faster, but not exact."
-    )
 
     def __post_init__(self) -> None:
         for one in fields(self):
@@ -153,7 +159,13 @@ class DecodeOptions(DecodeConfig):
                 )
             if self.early_stopping:
                 raise MmcapError("sampling uses no beam. Leave out --early-stopping.")
-            for name, default in (("temperature", 1.0), ("seed", 0)):
+            if self.require is not None:
+                raise MmcapError(
+                    "--require needs a search, since a sample cannot plan where its words fit. "
+                    "Leave out the sampling options."
+                )
+            temperature = 1.0 if self.mbr is None else _MBR_TEMPERATURE
+            for name, default in (("temperature", temperature), ("seed", 0)):
                 if getattr(self, name) is None:
                     object.__setattr__(self, name, default)
         elif self.hypotheses > self.beam:
@@ -241,9 +253,13 @@ def turns_on_sampling(given: Mapping[str, Any]) -> bool:
 def resolve_options(config: DecodeConfig, given: Mapping[str, Any]) -> DecodeOptions:
     """A run's decoding settings, overridden by the given options that are not None."""
     given = {name: value for name, value in given.items() if value is not None}
-    stored = asdict(config)
+    stored = {name: value for name, value in asdict(config).items() if value is not None}
     if turns_on_sampling(given):
-        stored["beam"] = 1
+        stored |= {"beam": 1, "early_stopping": False}
+    elif "n_best" in given:  # the beam widens to hold them
+        stored["beam"] = max(
+            config.beam, validate_field(_Count, given["n_best"], "n_best (--n-best)")
+        )
     return DecodeOptions(**stored | given)
 
 
@@ -259,7 +275,7 @@ def _plain_type(annotation: Any) -> Any:
 def as_parameter(declared: DataclassField) -> inspect.Parameter:
     """An option as a keyword argument, whose default leaves the choice to the run."""
     kind, keyword = _plain_type(declared.type), inspect.Parameter.KEYWORD_ONLY
-    if kind is bool:
+    if kind is bool and not hasattr(DecodeConfig, declared.name):
         return inspect.Parameter(declared.name, keyword, default=False, annotation=bool)
     return inspect.Parameter(declared.name, keyword, default=None, annotation=kind | None)
 

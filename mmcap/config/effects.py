@@ -1,9 +1,7 @@
 """What a config key affects. Each key declares this itself, with `key`."""
 
-from dataclasses import field, fields, is_dataclass, replace
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from dataclasses import field
+from typing import Any
 
 
 def key(
@@ -34,21 +32,3 @@ def option(default: Any, group: str, help: str, *, traced: bool = False, **effec
     array's shape, so one compiled search serves all its values.
     """
     return key(default, group=group, help=help, traced=traced, **effects)
-
-
-def flatten(config: Any, effect: str | None = None) -> dict[str, Any]:
-    """A config as dotted keys and their values: all of them, or those with an effect of `key`."""
-    flat: dict[str, Any] = {}
-    for one in fields(config):
-        value = getattr(config, one.name)
-        if is_dataclass(type(value)):
-            flat |= {f"{one.name}.{name}": x for name, x in flatten(value, effect).items()}
-        elif one.metadata.get(effect, True):
-            flat[one.name] = value
-    return flat
-
-
-def for_step(section: T) -> T:
-    """Reset the keys that the step does not read, so that runs which differ in them share it."""
-    unread = [one for one in fields(section) if not one.metadata.get("in_step", True)]  # type: ignore[arg-type]
-    return replace(section, **{one.name: one.default for one in unread})  # type: ignore[type-var]

@@ -1,9 +1,11 @@
-"""The config and its `data.*` and `train.*` keys, each with its type, range and default."""
+"""The config: its `data.*`, `model.*` and `train.*` keys, each with its type, range and default."""
 
-from dataclasses import field
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from importlib.metadata import entry_points
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
+    BeforeValidator,
     ConfigDict,
     Field,
     InstanceOf,
@@ -14,17 +16,159 @@ from pydantic import (
     ValidationInfo,
     field_validator,
 )
-from pydantic.dataclasses import dataclass
+from pydantic.dataclasses import dataclass as validated
 
 from mmcap.config.decoding import DecodeConfig
 from mmcap.config.effects import key
-from mmcap.config.models import ElliottConfig, ModelConfig, Share
+from mmcap.io import limits
+from mmcap.io.errors import MmcapError, unknown
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+_Width = Annotated[int, Field(ge=1, le=16_384)]
+_Depth = Annotated[int, Field(ge=1, le=256)]
+ENTRY_POINTS = "mmcap.models"
+
+
+def _listed(given: Any) -> Any:
+    """A list may be written as a,b on the command line."""
+    return list(map(str.strip, given.split(","))) if isinstance(given, str) else given or ()
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The keys that every model has. A subclass gives `kind` a default, and adds its own keys.
+
+    Every key except `kind` is passed to the module's field of the same name.
+    """
+
+    kind: str = ""
+    hidden: _Width = 256
+    dropout: Share = 0.5
+    tied: bool = False
+
+
+@dataclass(frozen=True)
+class ElliottConfig(ModelConfig):
+    """The keys of `Elliott`."""
+
+    kind: str = "elliott"
+    image: Literal["none", "first", "every"] = "first"
+    cell: Literal["lstm", "gru"] = "lstm"
+    layers: _Depth = 1
+
+
+@dataclass(frozen=True)
+class MatConfig(ModelConfig):
+    """The keys of `Mat`."""
+
+    kind: str = "mat"
+    hidden: _Width = 512
+    objects: bool = True
+    attention: bool = True
+    shared_lstm: bool = False
+
+
+@dataclass(frozen=True)
+class TranslatorConfig(ModelConfig):
+    """The keys of `Translator`."""
+
+    kind: str = "translator"
+    dropout: Share = 0.3
+    tied: bool = True
+    heads: Annotated[PositiveInt, Field(validate_default=True)] = 4
+    layers: _Depth = 2
+    words: bool = True
+    objects: bool = True
+    image: bool = True
+    remembered: NonNegativeInt = field(default=0, kw_only=True)
+
+    @field_validator("heads")
+    @classmethod
+    def _divides(cls, heads: int, known: ValidationInfo) -> int:
+        hidden = known.data.get("hidden", 2 * heads)
+        if hidden % 2 or hidden % heads:
+            raise ValueError(f"model.hidden ({hidden}) must be even, and a multiple of model.heads")
+        return heads
+
+
+@dataclass(frozen=True)
+class TransformerConfig(TranslatorConfig):
+    """The keys of `Transformer`."""
+
+    kind: str = "transformer"
+    layers: _Depth = 4
+    feed_forward: Annotated[int, Field(ge=1, le=65_536)] | None = None
+
+
+Adapted = Literal["query", "key", "value", "out", "gate", "up", "down", "connector"]
+
+
+@dataclass(frozen=True)
+class SmolVLMConfig(ModelConfig):
+    """The keys of `SmolVLM`. Its published files give its sizes."""
+
+    kind: str = "smolvlm"
+    hidden: _Width = 576
+    dropout: Share = 0.0
+    tied: Literal[False] = False
+    prompt: Annotated[str, Field(max_length=limits.CAPTION)] = "Give a short caption of the image."
+    lora_rank: Annotated[int, Field(ge=0, le=1024)] = 8
+    lora_alpha: PositiveFloat = 16.0
+    lora_targets: Annotated[tuple[Adapted, ...], BeforeValidator(_listed)] = get_args(Adapted)[:-1]
+
+
+T5Adapted = Literal["query", "key", "value", "out", "up", "down"]
+
+
+@dataclass(frozen=True)
+class T5Config(ModelConfig):
+    """The keys of `T5`. Its published files give its sizes."""
+
+    kind: str = "t5"
+    hidden: _Width = 512
+    dropout: Share = 0.0
+    tied: Literal[True] = True
+    pretrained: str = "google-t5/t5-small"
+    image: bool = False
+    objects: bool = False
+    lora_rank: Annotated[int, Field(ge=0, le=1024)] = 8
+    lora_alpha: PositiveFloat = 16.0
+    lora_targets: Annotated[tuple[T5Adapted, ...], BeforeValidator(_listed)] = get_args(T5Adapted)
+
+
+KINDS: dict[str, type[ModelConfig]] = {
+    config.kind: config
+    for config in (
+        ElliottConfig,
+        MatConfig,
+        TranslatorConfig,
+        TransformerConfig,
+        SmolVLMConfig,
+        T5Config,
+    )
+}
+
+
+def config_class(kind: str, origin: object) -> type[ModelConfig]:
+    """Look up a kind. Only a package that the user has installed can be imported for it."""
+    if kind not in KINDS:
+        for plugin in entry_points(group=ENTRY_POINTS, name=kind):
+            plugin.load()
+    if kind not in KINDS:
+        raise MmcapError(
+            f"{origin}: {unknown('model.kind', kind, KINDS)} If a plugin defines it, pass "
+            "--plugin FILE before the command, or import the plugin in Python."
+        )
+    return KINDS[kind]
+
+
+T = TypeVar("T")
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 Bucket = tuple[PositiveInt, PositiveInt]  # items (objects and the whole image), words
 
 
-@dataclass(frozen=True, config=STRICT)
+@validated(frozen=True, config=STRICT)
 class DataConfig:
     target: str | None = None
     more_targets: tuple[str, ...] = ()
@@ -45,6 +189,7 @@ class DataConfig:
     drop_image: Share = 0.0
     mask_source: Share = 0.0
     text_noise: Annotated[float, Field(ge=0, le=100)] = 0.0
+    allow_leaks: bool = False
 
     @field_validator("more_targets", mode="before")
     @classmethod
@@ -67,7 +212,7 @@ class DataConfig:
         return share
 
 
-@dataclass(frozen=True, config=STRICT)
+@validated(frozen=True, config=STRICT)
 class TrainConfig:
     batch_size: Annotated[int, Field(ge=1, le=100_000)] = 100
     accumulate: Annotated[int, Field(ge=1, le=10_000)] = 1
@@ -84,6 +229,7 @@ class TrainConfig:
     scheduled_sampling: Annotated[float, Field(ge=0, le=1)] = 0.0
     scheduled_sampling_steps: Annotated[int, Field(ge=1, lt=2**31)] = 1
     average: Share | None = None
+    freeze: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     self_critical: Annotated[int, Field(ge=2, le=10_000)] | None = None
     candidates: Literal["sampled", "beam"] = "sampled"
     reward_full_stop: bool = False
@@ -114,7 +260,7 @@ class TrainConfig:
         return buckets
 
 
-@dataclass(frozen=True, config=STRICT)
+@validated(frozen=True, config=STRICT)
 class Config:
     seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
     source_model: str | None = None
@@ -143,3 +289,21 @@ class Config:
     def languages(self) -> tuple[str, ...]:
         """The first target language, and any other that the model reads."""
         return tuple(dict.fromkeys(filter(None, (self.data.target, self.data.source))))
+
+
+def flatten(config: Any, effect: str | None = None) -> dict[str, Any]:
+    """A config as dotted keys and their values: all of them, or those with an effect of `key`."""
+    flat: dict[str, Any] = {}
+    for one in fields(config):
+        value = getattr(config, one.name)
+        if is_dataclass(type(value)):
+            flat |= {f"{one.name}.{name}": x for name, x in flatten(value, effect).items()}
+        elif one.metadata.get(effect, True):
+            flat[one.name] = value
+    return flat
+
+
+def for_step(section: T) -> T:
+    """Reset the keys that the step does not read, so that runs which differ in them share it."""
+    unread = [one for one in fields(section) if not one.metadata.get("in_step", True)]  # type: ignore[arg-type]
+    return replace(section, **{one.name: one.default for one in unread})  # type: ignore[type-var]

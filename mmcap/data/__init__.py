@@ -1,8 +1,8 @@
 """Prepared data sets as vocabularies, batches and references. This package does not import JAX."""
 
 from mmcap.data.batches import Batch
+from mmcap.data.captions import References
 from mmcap.data.dataset import Dataset
-from mmcap.data.references import References
 from mmcap.text.vocabulary import Vocabulary
 
 __all__ = ["Batch", "Dataset", "References", "Vocabulary"]

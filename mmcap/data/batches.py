@@ -9,12 +9,63 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mmcap.config.keys import DataConfig
-from mmcap.data.objects import select_objects
-from mmcap.data.ragged import Ragged, offsets_of, ranks_within
+from mmcap.data.rows import (
+    NO_ROW,
+    MeanObjects,
+    Ragged,
+    Stored,
+    offsets_of,
+    ranks_within,
+    read_rows,
+    select_objects,
+)
 from mmcap.data.store import Split
-from mmcap.data.tables import NO_ROW, MeanObjects, Stored, read_rows
-from mmcap.data.task import FEATURES, Task
-from mmcap.text.vocabulary import BOS, Vocabulary
+from mmcap.text.vocabulary import SpecialTokens, Vocabulary
+
+FEATURES = frozenset({"image", "objects"})
+JOINED_TOKENS = 256
+OBJECT_DETAILS = frozenset({"object_boxes", "object_labels", "object_scores"})
+MODALITIES = {"image": FEATURES | OBJECT_DETAILS, "source": frozenset({"source"})}
+
+
+@dataclass(frozen=True)
+class Task:
+    lang: str
+    inputs: frozenset[str]
+    source: str | None  # the language of the sentence that is read, if one is
+
+    def __str__(self) -> str:
+        given = []
+        if self.sees:
+            given.append("the image")
+        if self.source:
+            given.append(f"a sentence in {self.source}")
+        return f"{self.lang} from {' and '.join(given) or 'nothing'}"
+
+    @property
+    def sees(self) -> bool:
+        return bool(self.inputs & FEATURES)
+
+    @property
+    def has_both(self) -> bool:
+        """Whether there are features and source words, so that either could be left out."""
+        return all(self.inputs & names for names in MODALITIES.values())
+
+    def without(self, modality: str) -> "Task":
+        source = None if modality == "source" else self.source
+        return Task(self.lang, self.inputs - MODALITIES[modality], source)
+
+    def sentences(self, split: Split) -> dict[str, list[str]]:
+        """All the text of a split that the model's own vocabulary has to cover, by language."""
+        languages = [self.lang]
+        if self.source and "source" in self.inputs:
+            languages.append(self.source)
+        return {lang: [text for own in split.captions(lang) for text in own] for lang in languages}
+
+    def captioned(self, split: Split) -> Split:
+        """The split's images that have captions in the languages that are read and written."""
+        return split.having(*filter(None, (self.lang, self.source)))
+
 
 Arrays = dict[str, np.ndarray]
 Rows = Int[np.ndarray, " batch"]
@@ -29,13 +80,16 @@ class Batch(TypedDict, total=False):
         image: (batch, width) float32. The image vector, divided by the features' scale.
         objects: (batch, objects, width) float32. The objects likewise, and then zeros.
         object_count: (batch,) int32. The number of real objects.
-        source: (batch, words) int32. The source sentence's tokens, EOS, and then zeros.
+        object_boxes: (batch, objects, 4) float32. Each object's x1, y1, x2, y2, from 0 to 1.
+        object_labels: (batch, objects) int32. The detector's number for each object's class.
+        object_scores: (batch, objects) float32. The detector's confidence in each object.
+        source: (batch, words) int32. The source sentence's tokens, EOS, and then padding.
         source_vector: (batch, width) float32. The last state of a transfer model's source model.
         language: (batch,) int32. The language to write, as its place among the model's.
         image_mask: (batch,) bool. False where training hides the image and the objects.
         image_noise: (batch,) float32. The deviation of the noise that training adds to `image`.
         tokens: (batch, steps) int32. The decoder's input: BOS, and then the previous target.
-        targets: (batch, steps) int32. The caption's tokens, EOS, and then zeros.
+        targets: (batch, steps) int32. The caption's tokens, EOS, and then padding.
         weights: (batch, steps) float32. 1 for a real target, and 0 for padding.
     """
 
@@ -43,6 +97,9 @@ class Batch(TypedDict, total=False):
     image: Float[np.ndarray, "batch width"]
     objects: Float[np.ndarray, "batch objects width"]
     object_count: Int[np.ndarray, " batch"]
+    object_boxes: Float[np.ndarray, "batch objects 4"]
+    object_labels: Int[np.ndarray, "batch objects"]
+    object_scores: Float[np.ndarray, "batch objects"]
     source: Int[np.ndarray, "batch words"]
     source_vector: Float[np.ndarray, "batch width"]
     language: Int[np.ndarray, " batch"]
@@ -78,11 +135,14 @@ class SourceSentences:
 
     sentences: Ragged | Float[np.ndarray, "sentences width"]
     offsets: Int[np.ndarray, " images+1"]
+    pad: int = 0  # the id that rows of tokens are filled up with
+    firsts: Sequence[str] = ()  # the text of each image's first sentence, which a search reads
 
     @classmethod
     def encode(cls, by_image: Sequence[Sequence[str]], vocabulary: Vocabulary) -> "SourceSentences":
         offsets = offsets_of([len(texts) for texts in by_image])
-        return cls(Examples.encode(by_image, vocabulary).tokens, offsets)
+        tokens, firsts = Examples.encode(by_image, vocabulary).tokens, [x[0] for x in by_image]
+        return cls(tokens, offsets, vocabulary.special.pad, firsts)
 
 
 @dataclass(frozen=True)
@@ -164,11 +224,15 @@ class SplitInputs:
         if "objects" in self.task.inputs and self.objects is not None:
             batch["objects"], real = self.objects.pad(images, items - 1, NO_ROW)
             batch["object_count"] = real.sum(axis=1, dtype=np.int32)
+            for name in sorted(self.task.inputs & OBJECT_DETAILS):
+                details = self.arrays[name]
+                batch[name] = np.zeros(real.shape + details.shape[1:], ARRAYS[name][0])
+                batch[name][real] = details[batch["objects"][real]]
         if self.sources is not None:
             first, stop = self.sources.offsets[images], self.sources.offsets[images + 1]
             known, chosen = self.sources.sentences, first + sentences % (stop - first)
             if isinstance(known, Ragged):
-                batch["source"] = known.pad(chosen, words)[0]
+                batch["source"] = known.pad(chosen, words, self.sources.pad)[0]
             else:
                 batch["source_vector"] = chosen
         if "language" in self.task.inputs:
@@ -197,20 +261,32 @@ class Examples:
     tokens: Ragged
     images: Int[np.ndarray, " captions"]
     ranks: Int[np.ndarray, " captions"]
+    special: SpecialTokens
 
     @classmethod
     def encode(cls, captions: Sequence[Sequence[str]], vocabulary: Vocabulary) -> "Examples":
         counts = np.array([len(texts) for texts in captions])
         tokens = Ragged.of([vocabulary.encode(text) for texts in captions for text in texts])
-        return cls(tokens, np.repeat(np.arange(len(counts)), counts), ranks_within(counts))
+        images = np.repeat(np.arange(len(counts)), counts)
+        return cls(tokens, images, ranks_within(counts), vocabulary.special)
 
     def __len__(self) -> int:
         return len(self.images)
 
+    def joined(self, most: int = JOINED_TOKENS) -> "Examples":
+        """The same tokens, with each image's captions together in rows of up to `most` tokens."""
+        offsets, firsts = self.tokens.offsets, [0]
+        for caption in range(1, len(self)):
+            is_full = offsets[caption + 1] - offsets[firsts[-1]] > most
+            if is_full or self.images[caption] != self.images[firsts[-1]]:
+                firsts.append(caption)
+        tokens = Ragged(self.tokens.values, offsets[[*firsts, len(self)]])
+        return Examples(tokens, self.images[firsts], self.ranks[firsts], self.special)
 
-def shifted(targets: Int[np.ndarray, "batch steps"]) -> Int[np.ndarray, "batch steps"]:
+
+def shifted(targets: Int[np.ndarray, "batch steps"], bos: int) -> Int[np.ndarray, "batch steps"]:
     """What the model reads before each target: BOS, and then the target before."""
-    return np.concatenate([np.full_like(targets[:, :1], BOS), targets[:, :-1]], axis=1)
+    return np.concatenate([np.full_like(targets[:, :1], bos), targets[:, :-1]], axis=1)
 
 
 def common_width(longest: int) -> int:
@@ -228,10 +304,10 @@ def locate_batch(
 ) -> Arrays:
     """What `build_batch` gives, but with row numbers in place of the features."""
     real, rows = rows != FILLER, np.maximum(rows, 0)
-    targets, present = examples.tokens.pad(rows, steps)
+    targets, present = examples.tokens.pad(rows, steps, examples.special.pad)
     return {
         **inputs.locate(np.where(real, examples.images[rows], FILLER), items, sentences, steps),
-        "tokens": shifted(targets),
+        "tokens": shifted(targets, examples.special.bos),
         "targets": targets,
         "weights": (present & real[:, None]).astype(np.float32),
     }

@@ -13,8 +13,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from mmcap.base import limits
-from mmcap.base.errors import MmcapError
+from mmcap.io import limits
+from mmcap.io.errors import MmcapError
 
 _MOST_BYTES_AT_ONCE = 16 * limits.IMAGE_VALUES
 

@@ -1,6 +1,6 @@
 """A prepared data set, as users' own training scripts see it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, cast
@@ -8,29 +8,53 @@ from typing import Any, cast
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from mmcap.base.arguments import checked
-from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike
-from mmcap.base.schema import validate, validate_field
 from mmcap.config.keys import Config, DataConfig, TrainConfig
 from mmcap.data.batches import (
     FILLER,
+    OBJECT_DETAILS,
     Batch,
     Examples,
     SourceSentences,
     SplitInputs,
+    Task,
     common_width,
     in_batches,
 )
+from mmcap.data.captions import References, choose_language, language_code, split_name
 from mmcap.data.feed import Feed
-from mmcap.data.languages import choose_language
-from mmcap.data.names import language_code, split_name
-from mmcap.data.profile import feature_scale
-from mmcap.data.references import References
+from mmcap.data.statistics import feature_scale
 from mmcap.data.store import Split, Store
-from mmcap.data.task import Task
-from mmcap.data.vocabularies import learn_vocabulary, tokenizer_of
-from mmcap.text.vocabulary import Vocabulary
+from mmcap.io.errors import MmcapError
+from mmcap.io.files import PathLike
+from mmcap.io.validation import checked, takes_urls, validate, validate_field
+from mmcap.text.tokenizer import Tokenizer, shared_tokenizer, warn_of_mismatch
+from mmcap.text.vocabulary import SpecialTokens, Subwords, Vocabulary
+
+
+def tokenizer_of(config: DataConfig, reads_source: bool) -> Tokenizer:
+    """The tokeniser that `data.tokenizer` names, or else the one that suits all the languages."""
+    sources = [config.source] if config.source and reads_source else []
+    return shared_tokenizer(config.tokenizer, [str(config.target), *config.more_targets], sources)
+
+
+def learn_vocabulary(
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    sentences: Mapping[str, Sequence[str]],
+    known: Vocabulary | None = None,
+) -> Vocabulary:
+    """Learn from sentences by language. The tokens of a `known` vocabulary keep their ids."""
+    for lang, own in sentences.items():
+        warn_of_mismatch(own, lang, tokenizer, "the training text")
+    texts = [text for own in sentences.values() for text in own]
+    if config.subwords:
+        return Subwords.learn(texts, config.subwords, config.lowercase, tokenizer.lang)
+    drop = config.rare_words == "drop"
+    words, special = (known.words, known.special) if known else ((), SpecialTokens())
+    vocabulary = Vocabulary.build(texts, config.min_count, drop, words, tokenizer, special=special)
+    if not vocabulary.words:
+        raise MmcapError(f"no training word occurs {config.min_count} times. Lower data.min_count.")
+    return vocabulary
 
 
 def _check_coverage(vocabulary: Vocabulary, split: Split, lang: str) -> None:
@@ -66,11 +90,12 @@ class Dataset:
     >>> dataset = Dataset("data")
     >>> vocabulary = dataset.vocabulary(min_count=1)
     >>> batch = next(dataset.batches("train", vocabulary, batch_size=8))
-    >>> sorted(batch)
-    ['image', 'index', 'object_count', 'objects', 'targets', 'tokens', 'weights']
+    >>> batch["image"].shape, batch["objects"].shape[::2], batch["targets"].shape[0]
+    ((8, 32), (8, 32), 8)
     """
 
     @checked
+    @takes_urls(path="read")
     def __init__(
         self,
         path: PathLike,
@@ -85,7 +110,7 @@ class Dataset:
         pairing: str = "random",
         normalize: bool = True,
     ) -> None:
-        self._store = store = Store(path)
+        self.store = store = Store(path)
         lang = choose_language("lang", lang and language_code(lang), store.languages or ["en"])
         if source is not None:
             others = [other for other in store.languages if other != lang]
@@ -101,27 +126,28 @@ class Dataset:
             "pairing": pairing,
             "normalize": normalize,
         }
-        self._config, self._objects = validate(DataConfig, keys, "Dataset()"), objects
+        self.config, self._objects = validate(DataConfig, keys, "Dataset()"), objects
+        self.lang: str | None = lang
         self._feeds: dict[tuple[Any, ...], Feed] = {}
 
     @property
     def splits(self) -> list[str]:
         """The names of its splits."""
-        return list(self._store.split_names)
+        return list(self.store.split_names)
 
     @property
     def languages(self) -> list[str]:
         """The codes of all the languages that it has captions in."""
-        return list(self._store.languages)
+        return list(self.store.languages)
 
     @cached_property
     def scale(self) -> float:
         """The number that the features are divided by."""
-        if not (self._config.normalize and self._store.arrays):
+        if not (self.config.normalize and self.store.arrays):
             return 1.0
         if "train" not in self.splits:
             raise MmcapError(
-                f"{self._store.path} has no train split to take the features' scale from. Open it "
+                f"{self.store.path} has no train split to take the features' scale from. Open it "
                 "with the `dataset` method of a loaded model, or pass normalize=False."
             )
         return feature_scale(self._open("train")[0])
@@ -131,13 +157,13 @@ class Dataset:
         if split.arrays:
             inputs.add("image")
         if self._objects and "object_features" in split.arrays:
-            inputs.add("objects")
-        if self._config.source:
+            inputs |= {"objects", *(OBJECT_DETAILS & split.arrays.keys())}
+        if self.config.source:
             inputs.add("source")
-        return Task(str(self._config.target), frozenset(inputs), self._config.source)
+        return Task(str(self.config.target), frozenset(inputs), self.config.source)
 
     def _open(self, name: str) -> tuple[Split, Task]:
-        split = self._store.split(name if name in self.splits else split_name(name))
+        split = self.store.split(name if name in self.splits else split_name(name))
         task = self._task(split)
         return task.captioned(split), task
 
@@ -147,7 +173,7 @@ class Dataset:
             if vocabulary is None:
                 raise MmcapError("the source sentences need a vocabulary. Pass it to `inputs`.")
             sources = SourceSentences.encode(split.captions(task.source), vocabulary)
-        return SplitInputs.of(split, task, self._config, 0, sources=sources, scale=self.scale)
+        return SplitInputs.of(split, task, self.config, 0, sources=sources, scale=self.scale)
 
     @checked
     def vocabulary(
@@ -176,7 +202,7 @@ class Dataset:
         keys = {"min_count": min_count, "rare_words": rare_words, "subwords": subwords}
         config = validate(
             DataConfig,
-            asdict(self._config) | keys | {"tokenizer": tokenizer, "lowercase": lowercase},
+            asdict(self.config) | keys | {"tokenizer": tokenizer, "lowercase": lowercase},
             "vocabulary()",
         )
         split, task = self._open("train")
@@ -209,7 +235,7 @@ class Dataset:
         if (key := (split, vocabulary, batch_size, seed)) not in self._feeds:
             train = validate(TrainConfig, {"batch_size": batch_size}, "batches()")
             config = validate(
-                Config, {"seed": seed, "data": self._config, "train": train}, "batches()"
+                Config, {"seed": seed, "data": self.config, "train": train}, "batches()"
             )
             images, task = self._open(split)
             examples = Examples.encode(images.captions(task.lang), vocabulary)

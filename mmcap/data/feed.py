@@ -6,15 +6,45 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from mmcap.base.console import note, warn
-from mmcap.config.keys import Config
-from mmcap.data.batches import FILLER, Arrays, Examples, SplitInputs, locate_batch
-from mmcap.data.noise import with_image_noise, with_noise
-from mmcap.data.objects import select_objects
+from mmcap.config.keys import Config, DataConfig
+from mmcap.data.batches import FEATURES, FILLER, Arrays, Examples, SplitInputs, locate_batch
 from mmcap.data.plan import MAX_SHAPES, Plan, Shape, fastest_steps, fewer_shapes, interleaved
-from mmcap.data.tables import Stored, Table
+from mmcap.data.rows import Stored, Table, select_objects
+from mmcap.io.console import note, warn
+from mmcap.text.vocabulary import SpecialTokens
+
+
+def with_noise(
+    batch: Arrays,
+    config: DataConfig,
+    special: SpecialTokens,
+    draws: Float[np.ndarray, "batch words+1"],
+) -> Arrays:
+    """Mask source tokens, and take from some rows their source or their features, never both.
+
+    `draws` are uniform: one for each row, and then one for each of its source tokens.
+    """
+    source, own = batch["source"], draws[:, 0]
+    is_word = ~np.isin(source, special)
+    source = np.where((draws[:, 1:] < config.mask_source) & is_word, special.unk, source)
+    if not FEATURES & batch.keys():
+        return batch | {"source": source}
+    source = np.where(own[:, None] < config.drop_source, special.pad, source)
+    return batch | {"source": source, "image_mask": own < 1 - config.drop_image}
+
+
+def with_image_noise(batch: Arrays, config: DataConfig, from_text: bool) -> Arrays:
+    """Say how much noise the training step is to add to the image vectors.
+
+    Real photographs get a deviation of zero, so that their batches need no program of their own.
+    """
+    if not config.text_noise or "image" not in batch:
+        return batch
+    deviation = config.text_noise if from_text else 0
+    return batch | {"image_noise": np.full(len(batch["image"]), deviation, np.float32)}
+
 
 Steps = Int[np.ndarray, " steps"]
 
@@ -84,7 +114,7 @@ class _Part:
         """The arrays that its batches have."""
         batch = locate_batch(self.inputs, self.examples, np.zeros(0, int), 1, 1)
         if "source" in batch:
-            batch = with_noise(batch, self.config.data, np.zeros((0, 2)))
+            batch = with_noise(batch, self.config.data, self.examples.special, np.zeros((0, 2)))
         return tuple(sorted(with_image_noise(batch, self.config.data, self.inputs.from_text)))
 
 
@@ -116,7 +146,8 @@ class _PartEpoch:
         sentences = 0 if part.inputs.sources is None else self._sentences[chosen]
         batch = locate_batch(part.inputs, part.examples, chosen, *shape, sentences)
         if "source" in batch:
-            batch = with_noise(batch, part.config.data, self._draws(steps, shape[1]))
+            draws = self._draws(steps, shape[1])
+            batch = with_noise(batch, part.config.data, part.examples.special, draws)
         batch = with_image_noise(batch, part.config.data, part.inputs.from_text)
         axes = (len(self._rows), len(steps))
         return {name: x.reshape(axes + x.shape[1:]) for name, x in batch.items()}
@@ -151,6 +182,16 @@ class Feed:
 
     def __len__(self) -> int:
         return len(self._order)
+
+    @property
+    def examples(self) -> int:
+        return sum(len(part.examples) for part in self._plans)
+
+    def samples(self) -> list[Arrays]:
+        """A batch of each part."""
+        parts = self._parts(0)
+        firsts = np.unique(self._order[:, 0], return_index=True)[1]
+        return [self._batch(parts, step) for step in firsts]
 
     def part_of(self, step: int) -> int:
         """The number of the part that this step of an epoch takes its batch from."""

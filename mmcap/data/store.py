@@ -1,27 +1,104 @@
-"""The prepared data set on disk: a manifest, the raw captions and memory-mapped arrays."""
+"""The prepared data set on disk, with the recipe by which its features were extracted."""
 
 import hashlib
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveInt, StrictInt, StrictStr
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, StrictStr
 
-from mmcap.base.console import note
-from mmcap.base.errors import MmcapError, some, unknown
-from mmcap.base.files import PathLike, parse_json
-from mmcap.base.schema import Many, validate
-from mmcap.base.stored import open_folder
+from mmcap.data.captions import ImageId
 from mmcap.data.containers import open_npy
-from mmcap.data.names import ImageId
-from mmcap.data.recipe import Recipe
+from mmcap.data.rows import OBJECT_COLUMNS, Item, offsets_of
+from mmcap.io.console import note
+from mmcap.io.errors import MmcapError, some, unknown
+from mmcap.io.files import PathLike, open_folder, parse_json, read_versioned
+from mmcap.io.validation import Many, validate
+from mmcap.io.writing import write_versioned
 
-VERSION = 2  # only a data set whose features come from text needs it
+_RECIPE_VERSION = 2
+RECIPE_FILE, _RECIPE_KIND = "extractor.json", "feature folder"
+Side = Annotated[int, Field(ge=32, le=2048)]
+Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]  # in Pillow's order
+# The mean and the deviation of red, green and blue, for values from 0 to 1
+Colours = tuple[tuple[float, float, float], tuple[PositiveFloat, PositiveFloat, PositiveFloat]]
+
+
+def is_hub_name(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are part of the stored formats: they are what a bare name stands for."""
+
+    backbone: str
+    detector: str | None = None
+    boxes: Literal["given", "ground truth"] | None = None  # from a file, in place of a detector
+    size: Side = 224  # the side of the square that the backbone sees
+    detector_size: Side = 320  # and that square is resampled to this one
+    threshold: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    max_objects: PositiveInt = 7
+    digests: dict[str, str] = field(default_factory=dict)  # SHA-256 of each network's weights
+    # Version 2 adds the rest. With `crop_from`, the photograph's shorter side is resized to that
+    # length, and the square is cut from the centre. Otherwise the photograph is squashed into it.
+    crop_from: Side | None = None
+    resample: Filter = "bicubic"
+    colours: dict[str, Colours] = field(default_factory=dict)  # where not a network's usual ones
+
+    @property
+    def version(self) -> int:
+        """The earliest version of the format that can hold this recipe."""
+        return 2 if self.crop_from or self.resample != "bicubic" or self.colours else 1
+
+    @property
+    def name(self) -> str:
+        return "+".join(filter(None, (self.backbone, self.detector, self.boxes and "boxes")))
+
+    @staticmethod
+    def named(name: str | None) -> "Recipe | None":
+        """The recipe of "BACKBONE" or "BACKBONE+DETECTOR", where these are names on the hub."""
+        backbone, _, detector = (name or "").partition("+")
+        if is_hub_name(backbone) and (not detector or is_hub_name(detector)):
+            return Recipe(backbone, detector or None)
+        return None
+
+    def matches(self, other: "Recipe", objects: bool) -> bool:
+        """Whether both give the same image vectors, and if asked, the same kind of objects."""
+
+        def same(role: str, size: str) -> bool:
+            if role in self.digests and role in other.digests:
+                ours, theirs = self.digests[role], other.digests[role]
+            else:
+                ours, theirs = (str(getattr(one, role)).casefold() for one in (self, other))
+            same_colours = self.colours.get(role) == other.colours.get(role)
+            return ours == theirs and getattr(self, size) == getattr(other, size) and same_colours
+
+        if (self.crop_from, self.resample) != (other.crop_from, other.resample):
+            return False
+        # Boxes from a file are the user's choice, and are pooled from the same backbone.
+        detected = objects and self.detector is not None and other.detector is not None
+        return same("backbone", "size") and (not detected or same("detector", "detector_size"))
+
+    def save(self, folder: Path) -> None:
+        write_versioned(folder / RECIPE_FILE, _RECIPE_KIND, self.version, asdict(self))
+
+    @staticmethod
+    def beside(features: Path) -> "Recipe | None":
+        """The recipe of a folder that `mmcap extract` wrote, or of one of its arrays."""
+        own = features.name in ("features.npy", "objects.npz")
+        if not (path := (features.parent if own else features) / RECIPE_FILE).is_file():
+            return None
+        return validate(Recipe, read_versioned(path, _RECIPE_KIND, _RECIPE_VERSION), path)
+
+
+VERSION = 3
 KIND = "data set"
 MANIFEST = "manifest.json"
 CAPTIONS = "captions.jsonl"
@@ -229,3 +306,33 @@ class Store:
             raise self._damaged(CAPTIONS, "it ends early")
         ids, texts = [line.id for line in lines], [line.captions for line in lines]
         return Split(name, ids, np.arange(start, stop), texts, self)
+
+
+@dataclass(frozen=True)
+class _Loose:
+    arrays: Mapping[str, np.ndarray]
+    origin: Origin
+    path: Path | str = "the given images"
+    fingerprint: str = ""
+
+
+def loose_split(
+    items: Sequence[Item], texts: list[dict[str, list[str]]], origin: Origin | None = None
+) -> Split:
+    """Each item has what the first has of "image" and of the objects' columns."""
+    arrays, first = {}, items[0]
+    if "image" in first:
+        arrays["image"] = np.stack([item["image"] for item in items])
+    if "features" in first:
+        arrays["object_offsets"] = offsets_of([len(item["features"]) for item in items])
+        for name in filter(first.__contains__, OBJECT_COLUMNS):
+            arrays[f"object_{name}"] = np.concatenate([item[name] for item in items])
+    rows = np.arange(len(items))
+    return Split("given", [*range(len(items))], rows, texts, _Loose(arrays, origin or Origin()))
+
+
+def without_image_vectors(split: Split) -> Split:
+    """The split with only its objects, whose mean then stands in for each image."""
+    data = split.data
+    arrays = {name: array for name, array in data.arrays.items() if name != "image"}
+    return replace(split, data=_Loose(arrays, data.origin, data.path, data.fingerprint))

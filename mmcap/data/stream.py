@@ -1,9 +1,11 @@
 """Work that is done ahead of its use, by tf.data or by threads."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import cache
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any, TypeVar
@@ -11,7 +13,21 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmcap.data.batches import ARRAYS, Arrays
-from mmcap.data.tensorflow import tensorflow
+
+
+@cache
+def tensorflow() -> Any:
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # unset, or set by importing JAX
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its notice ignores the log level
+    os.environ.setdefault("NO_GCE_CHECK", "true")  # or it may look for Google's metadata server
+    import tensorflow as tf
+
+    for kind in ("GPU", "TPU"):
+        if tf.config.get_visible_devices(kind):
+            tf.config.set_visible_devices([], kind)
+    return tf
+
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -9,9 +9,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mmcap.decoding.constraints import needed_after
-from mmcap.decoding.loop import run_until_done
-from mmcap.decoding.problem import Carried, Hypotheses, Problem, append, take
-from mmcap.decoding.processors import Prefix, Rows
+from mmcap.decoding.loop import (
+    Carried,
+    Hypotheses,
+    Prefix,
+    Problem,
+    Rows,
+    append,
+    run_until_done,
+    take,
+)
+from mmcap.kernels.cache import has_cache
 from mmcap.kernels.top_k import Logits, Offsets, Top, top_k
 
 
@@ -142,6 +150,12 @@ def beam_search(problem: Problem, carried: Carried) -> Hypotheses:
         finished=[problem.blank(batch, kept, -jnp.inf)] * groups,
         carried=carried,
     )
+    if has_cache(carried) and groups == 1 and options.require is None:
+        # With the whole beam from the start, the first step is like every other.
+        firsts = jnp.zeros((batch, options.beam), jnp.int32)
+        alive, last, carried = take((start.alive, start.last, carried), firsts)
+        scores = jnp.where(jnp.arange(options.beam)[None] == 0, alive.scores, -jnp.inf)
+        start = start._replace(alive=Hypotheses(alive.tokens, scores), last=last, carried=carried)
     end = run_until_done(advance, running, start, problem.slots)
     finished = best_of(_joined(end.finished))
     unfinished = best_of(Hypotheses(end.alive.tokens, upper_bound(end.alive)))

@@ -1,25 +1,113 @@
-"""Running a search on a model, or on an ensemble of models."""
+"""The entries to the searches: `search` for any step function, and `decode` for a model."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mmcap.base.arguments import checked
-from mmcap.base.errors import MmcapError
-from mmcap.decoding.loop import Slots
-from mmcap.decoding.options import DecodeOptions
-from mmcap.decoding.problem import Step
-from mmcap.decoding.processors import Processor, Rows
-from mmcap.decoding.sampling import seeded_draws
-from mmcap.decoding.searches import as_slots, make_problem, solve
-from mmcap.kernels.precision import matmul_precision
-from mmcap.kernels.sharding import with_automatic_sharding
-from mmcap.models.base import Captioner, Params, shortlisted
-from mmcap.models.inputs import as_arrays
-from mmcap.text.vocabulary import BOS, SpecialTokens, Vocabulary
+from mmcap.config.decoding import DecodeOptions
+from mmcap.data.batches import FILLER
+from mmcap.decoding.beam import beam_search
+from mmcap.decoding.constraints import automata_for
+from mmcap.decoding.loop import (
+    Carried,
+    Hypotheses,
+    Problem,
+    Processor,
+    Rows,
+    Slots,
+    Step,
+    processors_for,
+)
+from mmcap.decoding.sampling import greedy_search, sample
+from mmcap.io.errors import MmcapError
+from mmcap.io.validation import checked
+from mmcap.kernels.cache import has_cache
+from mmcap.kernels.matmul import matmul_precision
+from mmcap.models.base import Captioner, Params, as_arrays, explicit_sharding
+from mmcap.text.vocabulary import SpecialTokens, Vocabulary
+
+
+def _slots(size: int | None, index: Array, state: Any) -> Slots | None:
+    if size is None:
+        return None
+    if size < 1:
+        raise MmcapError(f"slots must be at least 1, not {size}.")
+    # A tail is one more loop to compile. It pays if the last images are much of the batch's work,
+    # unless taking turns copies a cache.
+    has_tail = size >= 8 and size // 2 < len(index) <= 16 * size and not has_cache(state)
+    return Slots(size, index == FILLER, size // 8 if has_tail else None)
+
+
+@checked
+def search(
+    step: Step,
+    state: Any,
+    options: DecodeOptions,
+    *,
+    special: SpecialTokens | None = None,
+    processors: Sequence[Processor] = (),
+    draws: Any = None,
+    slots: int | None = None,
+    vocabulary: Vocabulary | None = None,
+    index: Any = None,
+    scored: bool = True,
+) -> Hypotheses:
+    """Search or sample with any step function. `decode` is this function on a model's step.
+
+    Args:
+        step: Takes `(state, tokens, position, rows)` and returns `(logits, state)`. The state's
+            arrays and the last `tokens` have the leading axes (rows, hypotheses), and the logits
+            the shape (rows, hypotheses, vocabulary). `position` and `rows` are as in `Prefix`.
+        state: The first state, as arrays with a row for each image.
+        options: How to decode.
+        special: The ids of the special tokens, of which the search can write only EOS. The
+            default is the vocabulary's, or else `SpecialTokens()`.
+        processors: Functions from `(logits, prefix)` to logits, which run before those of the
+            options. Set a logit to -inf to rule its token out. Never raise one in a beam search,
+            whose stopping rule relies on scores that only fall.
+        draws: Two uniform numbers in [0, 1) for each sampled token, of shape (batch, samples,
+            max_length, 2), in place of those from `options.seed`.
+        slots: Decode at most this many images at a time. The result is the same. On a CPU,
+            `min(96, 240 // beam)` is faster than decoding the whole batch at once.
+        vocabulary: Needed for the options `prefix`, `require` and `forbid`. With a vocabulary of
+            subwords, sampling also never writes an incomplete UTF-8 character.
+        index: An integer for each image, by default its row. An image's samples depend only on
+            it and the seed. With `slots`, a row whose index is -1 is padding, and is not finished.
+        scored: False saves the softmax of greedy search and sampling, whose scores are then wrong.
+
+    >>> import jax, jax.numpy as jnp
+    >>> def count_down(left, tokens, position, rows):
+    ...     return 9 * jax.nn.one_hot(jnp.where(left > 0, 3 + left, 2), 8), left - 1
+    >>> found = search(count_down, jnp.array([3, 1]), DecodeOptions(beam=2, max_length=5))
+    >>> found.tokens[:, 0].tolist()
+    [[6, 5, 4, 2, 0], [4, 2, 0, 0, 0]]
+    """
+    shapes = {jnp.shape(x)[:1] for x in jax.tree.leaves(state)}
+    if len(shapes) != 1 or () in shapes:
+        raise MmcapError("the state must be arrays that all have a row for each image.")
+    if special is None:
+        special = SpecialTokens() if vocabulary is None else vocabulary.special
+    if vocabulary is not None and special != vocabulary.special:
+        raise MmcapError("the vocabulary has other special ids. Pass special=vocabulary.special.")
+    index = jnp.arange(shapes.pop()[0]) if index is None else jnp.asarray(index)
+    automata = automata_for(options, vocabulary) if options.has_wording or options.samples else []
+    processors = [*processors, *processors_for(options, special)]
+    problem = Problem(
+        step, options, special, processors, automata, _slots(slots, index, state), scored
+    )
+    # Without the barrier, XLA takes seconds to look up the automata's first step while it compiles.
+    starts = [jax.lax.optimization_barrier(jnp.zeros(index.shape, jnp.int32)) for _ in automata]
+    carried = Carried(state, starts)
+    carried = jax.tree.map(lambda x: jnp.asarray(x)[:, None], carried)
+    if options.samples:
+        return sample(problem, carried, index, draws)
+    if options.beam == 1 and options.n_best is None and options.require is None:
+        return greedy_search(problem, carried)
+    return beam_search(problem._replace(scored=True), carried)
 
 
 class Decoded(NamedTuple):
@@ -45,7 +133,7 @@ class Precomputed(NamedTuple):
 
 
 def _with_tables(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
-    if "embedding" not in params:
+    if not params or "params" in params:
         raise MmcapError("these are not a model's parameters. Pass `model.init(...)['params']`.")
     params = jax.tree.map(jnp.asarray, params)
     return Precomputed(params, model.apply({"params": params}, method="search_tables"))
@@ -71,64 +159,56 @@ def precompute(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
         return _with_tables(model, params)
 
 
-class _Member:
-    """A model that has encoded a batch."""
-
-    def __init__(self, model: Captioner, params: Any, inputs: Any, options: DecodeOptions) -> None:
-        if not isinstance(params, Precomputed):
-            params = _with_tables(model, params)
-        if options.shortlist is not None:
-            params = params._replace(tables=shortlisted(params.tables, options.shortlist))
-        self.model, self._variables = model, params._asdict()
-        self.inputs = as_arrays(inputs)
-        self._encoded = self._call("encode", self.inputs, False)
-        self._memory, state = self._call("start_search", *self._encoded, options.max_length)
-        self.first_state = self._call("_for_own_search", state)
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        return self.model.apply(self._variables, *arguments, method=method)
-
-    def step(self, state: Any, tokens: Array, position: Array, rows: Rows) -> tuple[Array, Any]:
-        memory = jax.tree.map(lambda x: x[rows], self._memory)
-        hidden, state = self._call("step", memory, state, tokens, position)
-        return self._call("search_logits", hidden), state
-
-    def attention(self, written: Array) -> Array:
-        """Read the written tokens again for their weights, so that the search carries none."""
-        tokens = jnp.pad(written[:, :-1], ((0, 0), (1, 0)), constant_values=BOS)
-        _, weights = self._call("teacher_force", *self._encoded, tokens, False)
-        return weights
+def _variables(model: Captioner, params: Any, shortlist: int | None) -> dict[str, Any]:
+    params, tables = params if isinstance(params, Precomputed) else _with_tables(model, params)
+    if shortlist is not None:
+        tables = tables | {"output": tables["output"][:shortlist]}
+    return {"params": params, "tables": tables}
 
 
-def _ensemble(members: Sequence[_Member]) -> Step:
-    """A step function whose probabilities are the mean of the members'. Its state is a list."""
-
-    def step(states: Any, tokens: Array, position: Array, rows: Rows) -> tuple[Array, Any]:
-        pairs = zip(members, states, strict=True)
-        results = [member.step(state, tokens, position, rows) for member, state in pairs]
-        logits, states = map(list, zip(*results, strict=True))
-        if len(members) == 1:
-            return logits[0], states
-        return jax.nn.logsumexp(jnp.stack(list(map(jax.nn.log_softmax, logits))), axis=0), states
-
-    return step
-
-
-def _members(model: Any, params: Any, inputs: Any, options: DecodeOptions) -> list[_Member]:
-    models, params = ([model], [params]) if isinstance(model, Captioner) else (list(model), params)
-    if not isinstance(inputs, list | tuple):
-        inputs = [inputs] * len(models)
-    if not (
-        models and isinstance(params, list | tuple) and len(models) == len(params) == len(inputs)
-    ):
-        raise MmcapError("an ensemble needs a list of models, and a list of their parameters.")
-    if len({one.vocabulary_size for one in models}) > 1:
+def _check_members(
+    models: list[Captioner], options: DecodeOptions, vocabulary: Vocabulary | None
+) -> None:
+    if len({(one.vocabulary_size, one.special) for one in models}) > 1:
         raise MmcapError("the models of an ensemble must have the same vocabulary.")
+    if vocabulary is not None and len(vocabulary) != models[0].vocabulary_size:
+        raise MmcapError("the vocabulary is not the model's, since their sizes differ.")
     if options.attention and len(models) > 1:
         raise MmcapError("an ensemble has no single attention. Leave out --attention.")
     if options.attention and not models[0].attends:
         raise MmcapError("this model has no attention. Leave out --attention or --pictures.")
-    return [_Member(*own, options) for own in zip(models, params, inputs, strict=True)]
+
+
+def _decode(models: list[Captioner], shared: Any, by_row: Any, **given: Any) -> Decoded:
+    """Search by the mean of the models' probabilities. The state is a list of their states."""
+    (params, options), (inputs, draws), special = shared, by_row, models[0].special
+    calls, encoded, memories, states = [], [], [], []
+    for model, own, batch in zip(models, params, inputs, strict=True):
+        call: Any = partial(model.apply, _variables(model, own, options.shortlist))
+        calls.append(call)
+        encoded.append(call(as_arrays(batch), False, method="encode"))
+        memory, state = call(*encoded[-1], options.max_length, method="start_search")
+        memories.append(memory)
+        states.append(call(state, method="_for_own_search"))
+
+    def step(states: Any, tokens: Array, position: Array, rows: Rows) -> tuple[Array, Any]:
+        logits, after = [], []
+        for call, memory, state in zip(calls, memories, states, strict=True):
+            memory = jax.tree.map(lambda x: x[rows], memory)
+            hidden, state = call(memory, state, tokens, position, method="step")
+            logits.append(call(hidden, method="search_logits"))
+            after.append(state)
+        if len(logits) == 1:
+            return logits[0], after
+        return jax.nn.logsumexp(jnp.stack(list(map(jax.nn.log_softmax, logits))), axis=0), after
+
+    index = inputs[0].get("index")
+    found = search(step, states, options, special=special, index=index, draws=draws, **given)
+    if not options.attention:
+        return Decoded(*found, None)
+    # The written tokens are read again for their weights, so that the search carries none.
+    tokens = jnp.pad(found.tokens[:, 0, :-1], ((0, 0), (1, 0)), constant_values=special.bos)
+    return Decoded(*found, calls[0](*encoded[0], tokens, False, method="teacher_force")[1])
 
 
 @checked
@@ -142,19 +222,21 @@ def decode(
     draws: Any = None,
     slots: int | None = None,
     vocabulary: Vocabulary | None = None,
+    scored: bool = True,
 ) -> Decoded:
     """Caption a batch. This is a pure function, to be run under `jax.jit`.
 
     Args:
         model: A module, or a list of modules that decode together by their mean probabilities.
         params: Its parameters or the result of `precompute`, or a list with each member's.
-        inputs: A batch, as from `Dataset.inputs`, or a list with each member's. An image's samples
-            depend on the seed and on its "index", or else on its row in the batch.
+        inputs: A batch, as from `Dataset.inputs`, or a list with each member's. Its "index" is
+            the `index` of `search`, on which samples depend.
         options: How to decode.
         processors: Your own constraints, as in `search`.
         draws: Your own random numbers, as in `search`.
         slots: The number of images to decode at a time, as in `search`.
         vocabulary: The model's vocabulary, for constraints on the text, as in `search`.
+        scored: Whether the scores are needed, as in `search`.
 
     >>> import jax, numpy as np
     >>> from mmcap import models
@@ -165,36 +247,19 @@ def decode(
     >>> run(model, params, batch, DecodeOptions(beam=3, n_best=2, max_length=6)).tokens.shape
     (2, 2, 6)
     """
-    given = {"processors": processors, "draws": draws, "vocabulary": vocabulary}
-    return run_decode(model, params, inputs, options, slots=as_slots(slots), **given)
-
-
-def run_decode(
-    model: Any,
-    params: Any,
-    inputs: Any,
-    options: DecodeOptions,
-    *,
-    processors: Sequence[Processor] = (),
-    draws: Any = None,
-    slots: Slots | None = None,
-    vocabulary: Vocabulary | None = None,
-    scored: bool = True,
-) -> Decoded:
-    """`decode` for the commands, which save the work on padding rows and on unread scores."""
-
-    def run(shared: Any, batch: Any) -> Decoded:
-        (params, options), (inputs, draws) = shared, batch
-        members = _members(model, params, inputs, options)
-        if vocabulary is not None and len(vocabulary) != members[0].model.vocabulary_size:
-            raise MmcapError("the vocabulary is not the model's, since their sizes differ.")
-        first, states = members[0], [member.first_state for member in members]
-        if options.samples and draws is None and "index" in first.inputs:
-            draws = seeded_draws(options, first.inputs["index"])
-        step, special = _ensemble(members), SpecialTokens()
-        problem = make_problem(step, options, special, processors, slots, vocabulary)
-        found = solve(problem, states, draws, scored)
-        return Decoded(*found, first.attention(found.tokens[:, 0]) if options.attention else None)
-
+    models, params = ([model], [params]) if isinstance(model, Captioner) else (list(model), params)
+    if not isinstance(inputs, list | tuple):
+        inputs = [inputs] * len(models)
+    if not (
+        models and isinstance(params, list | tuple) and len(models) == len(params) == len(inputs)
+    ):
+        raise MmcapError("an ensemble needs a list of models, and a list of their parameters.")
+    _check_members(models, options, vocabulary)
+    run = partial(
+        _decode, models, processors=processors, slots=slots, vocabulary=vocabulary, scored=scored
+    )
+    shared, by_row = (params, options), (inputs, draws)
     with matmul_precision(options.precision):
-        return with_automatic_sharding(run, (params, options), (inputs, draws))
+        if (rows := explicit_sharding(shared, by_row)) is None:
+            return run(shared, by_row)
+        return jax.sharding.auto_axes(run, out_sharding=rows)(shared, by_row)

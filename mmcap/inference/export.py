@@ -1,5 +1,7 @@
 """A run's whole search as a `jax.export` artifact, which needs only JAX and flatbuffers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,96 +10,115 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mmcap.base.arguments import checked
-from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike
-from mmcap.base.stored import write_versioned
-from mmcap.base.writing import NOTHING, is_vacant, staged
 from mmcap.config.decoding import takes_decode_options
-from mmcap.data.batches import reciprocal
-from mmcap.data.task import FEATURES, Task
-from mmcap.decoding import DecodeOptions, decode
-from mmcap.inference.request import options_for
-from mmcap.kernels.precision import matmul_precision
+from mmcap.data.batches import ARRAYS, FEATURES, OBJECT_DETAILS, Task, reciprocal
+from mmcap.decoding import DecodeOptions, SpecialTokens, decode
+from mmcap.inference.inputs import tasks_for
+from mmcap.inference.model import Model, load
+from mmcap.inference.search import options_for
+from mmcap.io.errors import MmcapError
+from mmcap.io.files import PathLike
+from mmcap.io.validation import checked, takes_urls
+from mmcap.io.writing import NOTHING, is_vacant, staged, write_versioned
+from mmcap.kernels.matmul import matmul_precision
 from mmcap.models.base import Params
-from mmcap.runs.run import SUBWORDS, Checkpoint, Run, open_run
-from mmcap.runs.tasks import resolve_task
-from mmcap.text.subwords import Subwords
-from mmcap.text.vocabulary import BOS, EOS, PAD
+from mmcap.runs.run import SUBWORDS, Checkpoint
+from mmcap.text.vocabulary import Subwords
 
 VERSION = 1
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def _arguments(run: Run, task: Task) -> dict[str, jax.ShapeDtypeStruct]:
+def _arguments(model: Model, task: Task) -> dict[str, jax.ShapeDtypeStruct]:
     batch, words = jax.export.symbolic_shape("batch, words")
-    widths = (run.source.widths if run.source else {}) | {k: run.widths[k] for k in task.inputs}
-    shapes: dict[str, tuple[tuple[Any, ...], type]] = {}
+    widths = {name: model.metadata.widths[name] for name in task.inputs}
+    if model.source is not None:
+        widths = model.source.metadata.widths | widths
+    most = max(own.config.data.max_objects for own in (model, model.source) if own)
+    shapes: dict[str, tuple[Any, ...]] = {}
     if "image" in widths:
-        shapes["image"] = (batch, widths["image"]), jnp.float32
+        shapes["image"] = (batch, widths["image"])
     if "objects" in widths:
-        most = max(own.config.data.max_objects for own in (run, run.source) if own)
-        shapes["objects"] = (batch, most, widths["objects"]), jnp.float32
-        shapes["object_count"] = (batch,), jnp.int32
+        shapes |= {"objects": (batch, most, widths["objects"]), "object_count": (batch,)}
+    for name in sorted(OBJECT_DETAILS & widths.keys()):
+        shapes[name] = (batch, most, 4) if name == "object_boxes" else (batch, most)
     if task.source:
-        shapes["source"] = (batch, words), jnp.int32
+        shapes["source"] = (batch, words)
     if not shapes:
-        raise MmcapError(f"{run.path} reads no input and has one caption. Use `mmcap generate`.")
-    return {name: jax.ShapeDtypeStruct(*shape) for name, shape in shapes.items()}
+        raise MmcapError(f"{model.name} reads no input and has one caption. Use `mmcap generate`.")
+    return {name: jax.ShapeDtypeStruct(shape, ARRAYS[name][0]) for name, shape in shapes.items()}
 
 
-def _constants(run: Run, checkpoint: Checkpoint = "best") -> Params:
+def _constants(model: Model) -> Params:
     """The parameters, tied to no device."""
     with jax.ensure_compile_time_eval():
-        return jax.tree.map(jnp.asarray, jax.device_get(run.load(checkpoint).params))
+        return model.params
 
 
-def _ended(source: Array) -> Array:
-    """Rows of tokens and then zeros, with EOS in the place of the first zero."""
-    padded = jnp.pad(source, ((0, 0), (0, 1)))
-    ends = (source != PAD).sum(axis=1, keepdims=True)
-    return jnp.where(jnp.arange(padded.shape[1])[None] == ends, EOS, padded)
+def _ended(source: Array, special: SpecialTokens) -> Array:
+    """Rows of tokens and then padding, with EOS in the first place of the padding."""
+    padded = jnp.pad(source, ((0, 0), (0, 1)), constant_values=special.pad)
+    ends = (source != special.pad).sum(axis=1, keepdims=True)
+    return jnp.where(jnp.arange(padded.shape[1])[None] == ends, special.eos, padded)
 
 
-def _inputs(run: Run, lang: str, given: dict[str, Array]) -> dict[str, Array]:
-    """What the run's model reads, from raw features and source tokens."""
-    batch = next(iter(given.values())).shape[0]
-    inputs = given | {
-        name: given[name] * reciprocal(run.metadata.scale)
-        for name in FEATURES & run.widths.keys() & given.keys()
-    }
-    inputs["language"] = jnp.full((batch,), run.config.targets.index(lang))
-    if "source" in run.widths.keys() & given.keys():
-        inputs["source"] = _ended(given["source"])
-    if source := run.source:
-        read = _inputs(source, source.config.language, given)
-        read["tokens"] = jnp.concatenate([jnp.full((batch, 1), BOS), given["source"]], axis=1)
-        outputs: Any = source.model.apply({"params": _constants(source)}, read, method="outputs")
-        last = (given["source"] != PAD).sum(axis=1)
+def _inputs(model: Model, lang: str, given: dict[str, Array]) -> dict[str, Array]:
+    """What the model reads, from raw features and source tokens."""
+    batch, read = next(iter(given.values())).shape[0], model.module.reads & given.keys()
+    factor = reciprocal(model.metadata.scale)
+    inputs = given | {name: given[name] * factor for name in FEATURES & read}
+    inputs["language"] = jnp.full((batch,), model.config.targets.index(lang))
+    if "source" in read:
+        inputs["source"] = _ended(given["source"], model.vocabulary.special)
+    if source := model.source:
+        own, special = _inputs(source, source.config.language, given), source.vocabulary.special
+        own["tokens"] = jnp.concatenate([jnp.full((batch, 1), special.bos), given["source"]], 1)
+        outputs: Any = source.module.apply({"params": _constants(source)}, own, method="outputs")
+        last = (given["source"] != special.pad).sum(axis=1)
         inputs["source_vector"] = outputs.hidden[jnp.arange(batch), last]
     return inputs
 
 
-def _serialised(
-    run: Run, task: Task, options: DecodeOptions, checkpoint: Checkpoint, scores: bool
-) -> bytearray:
+@contextmanager
+def _without_file_names() -> Iterator[None]:
+    """JAX would record the path of each Python file that an operation comes from."""
+    setting = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, setting)
+    jax.config.update(setting, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, before)
+
+
+def _serialised(model: Model, task: Task, options: DecodeOptions, scores: bool) -> bytearray:
     def best(given: dict[str, Array]) -> Any:
         with matmul_precision("float32"):  # of a source model, as in `last_states`
-            inputs = _inputs(run, task.lang, given)
+            inputs = _inputs(model, task.lang, given)
         found = decode(
-            run.model, _constants(run, checkpoint), inputs, options, vocabulary=run.vocabulary
+            model.module, _constants(model), inputs, options, vocabulary=model.vocabulary
         )
         if scores:
             return {"tokens": found.tokens[:, 0], "scores": found.scores[:, 0]}
         return found.tokens[:, 0]
 
-    return jax.export.export(jax.jit(best), platforms=_PLATFORMS)(_arguments(run, task)).serialize()
+    exporter = jax.export.export(jax.jit(best), platforms=_PLATFORMS)
+    try:
+        with _without_file_names():
+            return exporter(_arguments(model, task)).serialize()
+    except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+        raise MmcapError(
+            f"{type(model.module).__name__} cannot be exported for a batch of any size. Its code "
+            "must not need that size as an integer, so write x.shape[0] and not len(x). "
+            f"JAX said: {str(error).splitlines()[0]}"
+        ) from error
 
 
 @checked
+@takes_urls(out="write")
 @takes_decode_options("sampling", "output", "batch")
 def export(
-    run: PathLike,
+    run: PathLike | Model,
     out: PathLike,
     *,
     lang: str | None = None,
@@ -109,8 +130,8 @@ def export(
     """Write a run's whole search as `search.jax`, which maps a batch of any size to token ids.
 
     Args:
-        run: A run's folder or a shipped model's name.
-        out: The folder to write.
+        run: A run's folder, a shipped model's name or a `Model`.
+        out: The folder or URL to write.
         lang: The language to write, if the model knows several.
         without: "image" or "source", to withhold that input from a model that reads both.
         checkpoint: "best", "last" or an epoch.
@@ -127,13 +148,13 @@ def export(
     """
     if not is_vacant(Path(out)):
         raise MmcapError(f"{out} exists. Choose another --out.")
-    opened = open_run(run)
-    task = resolve_task(opened.config, None, lang, without)
-    search = options_for(opened, options)
+    model = load(run, checkpoint=checkpoint)
+    task = tasks_for(model, None, lang, without)[0]
+    search = options_for(model, options)
     description = {
         "inputs": {
             name: {"shape": list(map(str, array.shape)), "dtype": array.dtype.name}
-            for name, array in _arguments(opened, task).items()
+            for name, array in _arguments(model, task).items()
         },
         "beam": search.beam,
         "length_penalty": search.length_penalty,
@@ -141,11 +162,12 @@ def export(
         "without": without,
         "checkpoint": checkpoint if isinstance(checkpoint, str) else int(checkpoint),
         "scores": bool(scores),
-        "tokenizer": asdict(opened.vocabulary.tokenizer),
+        "tokenizer": asdict(model.vocabulary.tokenizer),
         "language": task.lang,
-        "tokens": opened.vocabulary.tokens,
+        "tokens": model.vocabulary.tokens,
+        "special": model.vocabulary.special._asdict(),
     }
-    source = opened.source or opened
+    source = model.source or model
     if task.source:
         description["source_tokenizer"] = asdict(source.vocabulary.tokenizer)
         description["source"] = {
@@ -153,10 +175,12 @@ def export(
             "rare_words": source.config.data.rare_words,
             "tokens": source.vocabulary.tokens,
         }
+        description["source_special"] = source.vocabulary.special._asdict()
     with staged(Path(out), replacing=NOTHING) as folder:
         write_versioned(folder / "export.json", "export", VERSION, description)
-        (folder / "search.jax").write_bytes(_serialised(opened, task, search, checkpoint, scores))
-        for name, own in ((SUBWORDS, opened), (f"source-{SUBWORDS}", opened.source)):
+        (folder / "search.jax").write_bytes(_serialised(model, task, search, scores))
+        for name, own in ((SUBWORDS, model), (f"source-{SUBWORDS}", model.source)):
             if own is not None and isinstance(own.vocabulary, Subwords):
-                (folder / name).write_bytes(own.vocabulary.model)
+                file = name if own.base is None else "tokenizer.json"
+                (folder / file).write_bytes(own.vocabulary.model)
     return description

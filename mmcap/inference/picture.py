@@ -7,14 +7,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from mmcap.base.writing import Snapshot, staged
-from mmcap.vision.photos import load
+from mmcap.io.writing import Snapshot, staged
+from mmcap.vision.photos import Photo, load
 
 _COLUMNS, _SIDE, _INCHES = 5, 320, 2.4
 _WHOLE = {"box": [0, 0, 1, 1], "name": "whole image"}
 
 
-def draw_attention(photo: Path, result: dict[str, Any], out: Path, replacing: Snapshot) -> None:
+def draw_attention(photo: Photo, result: dict[str, Any], out: Path, replacing: Snapshot) -> None:
     """`result` is what `describe` gives with attention."""
     picture, words = load(photo, _SIDE), result["words"]
     picture.thumbnail((_SIDE, _SIDE))

@@ -1,53 +1,28 @@
 """Translating plain text, a line in and a line out."""
 
 import os
-from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from mmcap.base import hosts, limits
-from mmcap.base.arguments import checked
-from mmcap.base.errors import MmcapError
-from mmcap.base.files import PathLike, read_lines
-from mmcap.base.writing import check_output, write_text
 from mmcap.config.decoding import takes_decode_options
-from mmcap.data.loose import loose_split
-from mmcap.data.store import Split
-from mmcap.inference.batch_job import SUFFIXES, BatchJob, Row, job_digest
-from mmcap.inference.captions import Caption, caption_all, note_cut_off
-from mmcap.inference.request import Request
-from mmcap.ingest.results import read_results
-from mmcap.runs.ensemble import RunNames, open_runs
-from mmcap.runs.run import Checkpoint, Trained
+from mmcap.distributed import hosts
+from mmcap.inference.describe import loose_tasks
+from mmcap.inference.jobs import SUFFIXES, Row, Rows, TableJob, digest, search_digest
+from mmcap.inference.model import BEST_TRANSLATOR, Model, Models, load
+from mmcap.inference.search import options_for
+from mmcap.ingest.results import check_results_path
+from mmcap.io import limits
+from mmcap.io.errors import MmcapError
+from mmcap.io.files import PathLike, read_lines
+from mmcap.io.validation import checked
+from mmcap.io.writing import check_output, write_text
+from mmcap.runs.run import Checkpoint
 
-_COLUMNS = ("line", "source", "translation", "mean_logprob", "error")
+_COLUMNS = ("line", "source", "translation", "mean_logprob", "error", "cut_off")
 _CHUNK = 2048  # lines; a kill loses at most this many
-
-
-def _as_split(models: Sequence[Trained], sentences: Sequence[str]) -> Split:
-    lang = models[0].run.config.data.source or ""
-    return loose_split([{}] * len(sentences), [{lang: [text]} for text in sentences])
-
-
-def translation_request(
-    models: Sequence[Trained], sentences: Sequence[str], lang: str | None, options: dict[str, Any]
-) -> tuple[Request, Split]:
-    """The request to translate sentences that come without images, and these as a split."""
-    config, split = models[0].run.config, _as_split(models, sentences)
-    request = Request.resolve(models, split, lang or config.translates_into, None, options)
-    for model, task in zip(models, request.tasks, strict=True):
-        if task.source is None:
-            raise MmcapError(
-                f"{model.run.path} writes {task}, and reads no sentence. Choose another --model "
-                "or --lang."
-            )
-        if model.run.reads(task, "image"):
-            raise MmcapError(f"{model.run.path} needs an image too. Use `mmcap caption --source`.")
-    return request, split
 
 
 def _read(text: PathLike | Iterable[str], encoding: str | None) -> tuple[str, list[str]]:
@@ -56,39 +31,44 @@ def _read(text: PathLike | Iterable[str], encoding: str | None) -> tuple[str, li
     return "the sentences", list(map(str.strip, text))
 
 
-def _translate(request: Request, lines: Sequence[str], first: int = 0) -> list[Caption | None]:
-    """The translation of each line, or None for an empty line. `first` sentences came before."""
-    if not (sentences := list(filter(None, lines))):
-        return [None] * len(lines)
-    split = _as_split(request.models, sentences)
-    places = range(first, first + len(sentences))
-    captions = caption_all(request.members(split), request.options, places)
-    note_cut_off(captions, request.options)
-    found = iter(captions)
-    return [next(found) if line else None for line in lines]
-
-
-def _rows(request: Request, filled: Sequence[int], first: int, lines: list[str]) -> list[Row]:
-    """A line that is too long becomes a row with an error.
-
-    `first` is the index of the first of these lines, and `filled` has those of all that have text.
-    """
-    rows: list[Row] = []
-    for number, line in enumerate(lines, first + 1):
+def _write_rows(
+    job: TableJob, model: Model, lines: list[str], lang: str | None, options: dict[str, Any]
+) -> list[str]:
+    """A line that is too long becomes a row with an error."""
+    errors = {}
+    for index, line in enumerate(lines):
         try:
-            limits.check_caption(line, f"line {number}")
-            rows.append({"line": number, "source": line})
+            limits.check_caption(line, f"line {index + 1}")
         except MmcapError as error:
-            rows.append({"line": number, "error": str(error)})
-    captions = _translate(
-        request, [row.get("source", "") for row in rows], bisect_left(filled, first)
-    )
-    for row, caption in zip(rows, captions, strict=True):
-        if caption is not None:
-            row |= {"translation": caption.text, "mean_logprob": caption.mean_logprob}
-        elif "error" not in row:
-            row["translation"] = ""
-    return rows
+            errors[index] = str(error)
+
+    def head(index: int) -> Row:
+        if index in errors:
+            return {"line": index + 1}
+        return {"line": index + 1, "source": lines[index]}
+
+    def work(indices: list[int]) -> list[Row]:
+        sources = ["" if index in errors else lines[index] for index in indices]
+        results = model.describe(
+            source=sources, lang=lang, positions=indices, mean_logprob=True, **options
+        )
+        rows: list[Row] = []
+        for index, result in zip(indices, results, strict=True):
+            row: Row = {"translation": result["caption"]}
+            row |= {key: result[key] for key in ("mean_logprob", "cut_off") if key in result}
+            rows.append({"error": errors[index]} if index in errors else row)
+        return rows
+
+    search = search_digest(model, options_for(model, options))
+    settings = digest(search, loose_tasks(model, False, True, lang)[0].lang, lines)
+    rows = Rows(list(map(str, range(len(lines)))), head, work, _COLUMNS, "translation")
+    job.write(settings, rows, _CHUNK)
+    if errors:
+        raise MmcapError(
+            f"{len(errors):,} of the {len(lines):,} rows of {job.out} have an error in place of a "
+            "translation."
+        )
+    return [row["translation"] for row in job.rows(rows)]
 
 
 @checked
@@ -97,7 +77,8 @@ def translate(
     text: PathLike | Iterable[str],
     out: PathLike | None = None,
     *,
-    model: RunNames = "translator-en-de",
+    model: Models = BEST_TRANSLATOR,
+    base: PathLike | None = None,
     lang: str | None = None,
     encoding: str | None = None,
     checkpoint: Checkpoint = "best",
@@ -108,9 +89,11 @@ def translate(
 
     Args:
         text: A text file with a sentence on each line, or a list of sentences.
-        out: A file to write the translations to, one on each line. If it ends in .jsonl or .csv,
-            rows are written as they are done, and the same call resumes an unfinished file.
-        model: A run's folder or a shipped model's name. A list of them is an ensemble.
+        out: A file to write the translations to, one on each line. If it ends in .jsonl, .json,
+            .csv or .tsv, it gets a row for each line, and the same call resumes an unfinished file.
+        model: A run's folder, a shipped model's name or a published T5. A list of them is an
+            ensemble.
+        base: A folder with the model's pretrained base, for a machine that cannot download it.
         lang: The language to write, if the model knows several.
         encoding: The encoding of the text file, if it is not Unicode.
         checkpoint: "best", "last" or an epoch.
@@ -121,40 +104,29 @@ def translate(
         The translations.
 
     Raises:
-        MmcapError: If a line is too long. A .jsonl or .csv file is finished first, and has an
-            "error" in that line's row.
+        MmcapError: If a line is too long. A file of rows is finished first, and has an "error"
+            in that line's row.
 
-    >>> translate(["Two dogs play in the snow."])
+    >>> translate(["Two dogs play in the snow."], model="transformer-en-de")
     ['Zwei Hunde spielen im Schnee.']
     """
     job = None
     if out is not None and Path(out).suffix.lower() in SUFFIXES:
-        job = BatchJob(Path(out), _COLUMNS, overwrite)
+        if jax.process_count() > 1:
+            raise MmcapError("translate writes rows on one host only. Write a .txt file.")
+        check_output(Path(out), True, [text])
+        job = TableJob(Path(out), overwrite)
     elif out is not None:
-        before = check_output(Path(out), overwrite)
+        check_results_path(Path(out))
+        before = check_output(Path(out), overwrite, [text])
     origin, lines = _read(text, encoding)
     if job is None:
         for number, line in enumerate(lines, 1):
             limits.check_caption(line, f"{origin}, line {number}")
-    models = [run.load(checkpoint) for run in open_runs(model)]
-    request, _ = translation_request(
-        models, [""], lang, options | {"mean_logprob": job is not None}
-    )
+    loaded = load(model, base=base, checkpoint=checkpoint)
     if job is not None:
-        if jax.process_count() > 1:
-            raise MmcapError(
-                "translate writes .jsonl and .csv on one host only. Write a .txt file."
-            )
-        digest = job_digest(models, options | {"lang": lang}, lines)
-        filled = [number for number, line in enumerate(lines) if line]
-        done = job.run(digest, lines, partial(_rows, request, filled), _CHUNK)
-        if done["failed"]:
-            raise MmcapError(
-                f"{done['failed']:,} of the {done['rows']:,} rows of {out} have an error in place "
-                "of a translation."
-            )
-        return read_results(Path(done["out"])).captions if lines else []
-    results = [caption.text if caption else "" for caption in _translate(request, lines)]
+        return _write_rows(job, loaded, lines, lang, options)
+    results = loaded.translate(lines, lang=lang, **options)
     if out is not None:
         hosts.on_lead(write_text, Path(out), "".join(f"{line}\n" for line in results), before)
     return results

@@ -1,5 +1,6 @@
 """From a user's caption and feature files to a prepared data set."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,23 +8,22 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from mmcap.base.arguments import checked
-from mmcap.base.console import progress_bar
-from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import PathLike
-from mmcap.base.writing import NOTHING, Snapshot, is_vacant, snapshot, staged
 from mmcap.data import store
-from mmcap.data.names import language_code, split_name
-from mmcap.data.objects import Item
-from mmcap.data.recipe import Recipe
+from mmcap.data.captions import language_code, split_name
+from mmcap.data.rows import Item
+from mmcap.data.store import Recipe
 from mmcap.ingest import store_writer
+from mmcap.ingest.boxes import open_boxes
 from mmcap.ingest.corpus import read_corpus
-from mmcap.ingest.features.boxes import open_boxes
-from mmcap.ingest.features.locate import locate
-from mmcap.ingest.features.rows import object_rows, vector_rows
-from mmcap.ingest.features.source import OpenContext
-from mmcap.ingest.records import ReadOptions
-from mmcap.ingest.splits import assign_splits, check_splits
+from mmcap.ingest.feature_files import OpenContext
+from mmcap.ingest.feature_rows import Located, locate, object_rows, vector_rows
+from mmcap.ingest.records import ColumnName, ReadOptions, Record
+from mmcap.ingest.splits import assign_splits, check_splits, photograph_digests
+from mmcap.io.console import progress_bar
+from mmcap.io.errors import MmcapError, some
+from mmcap.io.files import PathLike
+from mmcap.io.validation import checked, takes_urls
+from mmcap.io.writing import NOTHING, Snapshot, is_vacant, snapshot, staged
 
 _SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
 
@@ -51,6 +51,14 @@ def _recipe(paths: Sequence[Path], extractor: str | None) -> Recipe | None:
     return rest[0] if rest else first
 
 
+def _feature_digests(
+    located: Located | None, records: Sequence[Record]
+) -> Iterator[tuple[str, bytes]]:
+    for index, record in enumerate(records):
+        if located and (item := located.item(index)) and item["features"].size:
+            yield str(record.id), hashlib.sha256(item["features"].tobytes()).digest()
+
+
 def _with_progress(streams: Sequence[Iterator[Item]], images: int) -> Iterator[Item]:
     with progress_bar() as bar:
         task = bar.add_task("storing features", total=len(streams) * images, rate="")
@@ -60,6 +68,7 @@ def _with_progress(streams: Sequence[Iterator[Item]], images: int) -> Iterator[I
 
 
 @checked
+@takes_urls(out="write")
 def prepare(
     format: str,
     path: PathLike,
@@ -80,6 +89,11 @@ def prepare(
     tokens: bool = False,
     all_clauses: bool = False,
     encoding: str | None = None,
+    image_column: ColumnName = None,
+    caption_column: ColumnName = None,
+    language_column: ColumnName = None,
+    split_column: ColumnName = None,
+    as_is: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Join captions to their features by image id, and store them as a data set.
@@ -104,6 +118,12 @@ def prepare(
         tokens: Whether to train on Karpathy's tokens. References stay raw.
         all_clauses: Whether to keep the whole of each IAPR-TC12 description.
         encoding: The encoding of the text files that are not Unicode, such as "cp1250".
+        image_column: A table's column of images: a heading, a position counted from 1, a dotted
+            path into nested JSON, or "none" to number the rows.
+        caption_column: The column of captions, or several with commas.
+        language_column: The column of languages.
+        split_column: The column of splits.
+        as_is: Whether to accept captions with markers, such as `<start>` or `@@`.
         overwrite: Whether to replace a data set at `out`.
 
     Returns:
@@ -119,7 +139,16 @@ def prepare(
         raise MmcapError("--seed must not be negative, and --image-size must be positive.")
     before = _check_out(Path(out), overwrite)
     options = ReadOptions(
-        language_code(lang) if lang else None, task, tokens, all_clauses, encoding
+        language_code(lang) if lang else None,
+        task,
+        tokens,
+        all_clauses,
+        encoding,
+        image_column=image_column,
+        caption_column=caption_column,
+        language_column=language_column,
+        split_column=split_column,
+        as_is=as_is,
     )
     corpus = read_corpus(format, Path(path), options)
     records, features = corpus.records, features or corpus.features
@@ -128,17 +157,22 @@ def prepare(
         objects = features
     if feature_ids and not (features or objects):
         raise MmcapError("--feature-ids names the rows of --features. Pass both.")
-    splits = (
-        [split_name(split)] * len(records) if split else assign_splits(records, seed, keep_restval)
-    )
-    check_splits([record.id for record in records], splits)
-    order = sorted(range(len(records)), key=lambda n: (_SPLIT_ORDER.get(splits[n], 3), splits[n]))
     with staged(Path(out), replacing=before) as folder, ExitStack() as stack:
         context = OpenContext(stack, folder.parent, len(records), skip_damaged, encoding)
         ids = Path(feature_ids) if feature_ids else None
         vectors = locate(Path(features), ids, corpus, context, objects=False) if features else None
         found = locate(Path(objects), ids, corpus, context, objects=True) if objects else None
         regions = open_boxes(Path(boxes), records, image_size, encoding) if boxes else None
+        if split:
+            splits = [split_name(split)] * len(records)
+        else:
+            photographs = photograph_digests(Path(path), corpus)
+            digests = chain(photographs, _feature_digests(vectors or found, records))
+            splits = assign_splits(records, seed, keep_restval, digests)
+        check_splits([record.id for record in records], splits)
+        order = sorted(
+            range(len(records)), key=lambda n: (_SPLIT_ORDER.get(splits[n], 3), splits[n])
+        )
         streams = []
         if vectors:
             streams.append(vector_rows(vectors, records, order))

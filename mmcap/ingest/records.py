@@ -3,10 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from mmcap.data.names import ImageId
+from mmcap.data.captions import ImageId
 
-IMAGE_EXTENSION = r"\.(?i:jpe?g|png|gif|bmp|webp|tiff?|hei[cf]|hif|avif|jfif)"
+IMAGE_EXTENSION = (
+    r"\.(?i:jpe?g|jpe|jfif|jp[2x]|j2k|mpo|a?png|gif|bmp|dib|webp|tiff?|hei[cf]|hif|avif|p[bgpn]m"
+    r"|tga|pcx|psd|qoi|sgi|dds|ico|fits)"
+)
+# A heading, a dotted path, a position counted from 1, or "none". With None, mmcap looks for it.
+ColumnName = str | int | None
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Corpus:
     # Why the rows of one matrix without ids cannot be taken to follow the records, if they cannot.
     disorder: str | None = "these captions have no single order of images"
     features: Path | None = None  # the image vectors that come with the format
+    layout: str = ""  # for messages, if the format has several
+    packed_photographs: Iterable[tuple[str, bytes]] = ()  # by id, and read only on demand
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,24 @@ class ReadOptions:
     tokens: bool = False
     all_clauses: bool = False
     encoding: str | None = None
-    as_references: bool = False  # COCO captions then count even if their image is not listed
+    image_column: ColumnName = None
+    caption_column: ColumnName = None
+    language_column: ColumnName = None
+    split_column: ColumnName = None
+    as_is: bool = False  # lines are sentences, whatever fields or markers they seem to have
+    # References are "ordered" if the results have no ids, so that only their order matters.
+    purpose: Literal["data set", "references", "ordered references", "results"] = "data set"
+
+    @property
+    def columns(self) -> dict[str, str | None]:
+        """What the user named as the column of each role."""
+        names = {
+            "image": self.image_column,
+            "caption": self.caption_column,
+            "language": self.language_column,
+            "split": self.split_column,
+        }
+        return {role: None if name is None else str(name) for role, name in names.items()}
 
     @property
     def language(self) -> str:

@@ -4,22 +4,24 @@
 """
 
 import hashlib
+import os
 import re
 import tarfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from mmcap.base import limits
-from mmcap.base.console import warn
-from mmcap.base.errors import MmcapError, some
+from mmcap.data.captions import ImageId
 from mmcap.data.containers import reading
-from mmcap.data.names import ImageId
-from mmcap.ingest.readers.columns import find_columns
-from mmcap.ingest.readers.finding import files_below, relative_name, split_in
-from mmcap.ingest.readers.rows import image_id
+from mmcap.ingest.columns import Column, headed
+from mmcap.ingest.paths import file_splits, refuse_pipe, relative_name
 from mmcap.ingest.records import IMAGE_EXTENSION
+from mmcap.ingest.table_rows import image_id
+from mmcap.io import limits
+from mmcap.io.errors import MmcapError, some
+from mmcap.io.files import files_below
 
 _ROWS_AT_ONCE = 64
 
@@ -43,45 +45,56 @@ def shards_in(path: Path, is_wanted: Callable[[Path], bool]) -> list[Path]:
 
 def tar_members(
     shard: Path, root: Path, extensions: str, most: int
-) -> Iterator[tuple[str, str, bytes | None]]:
-    """Each file's sample key and extension, with its content if the extension fits the pattern.
+) -> Iterator[tuple[PurePosixPath, bytes | None]]:
+    """Each file's name, with its content if its extension fits the pattern.
 
-    As in WebDataset, the key ends at the first dot of the file name. It starts with the shard's
-    name, because keys may repeat across shards.
+    The name starts with the shard's, because names may repeat across shards.
     """
+    refuse_pipe(shard)
     seen = set()
-    with reading(shard, "a tar file"), tarfile.open(shard) as tar:
+    with (
+        reading(shard, "a tar file, so it may be damaged"),
+        tarfile.open(shard, encoding="utf-8", errors="backslashreplace") as tar,
+    ):
         for member in tar:
-            path = PurePosixPath(member.name)
+            path = PurePosixPath(f"{relative_name(shard, root)}/{member.name}")
             if member.isdir() or path.name.startswith("."):
                 continue
-            stem, dot, extension = path.name.partition(".")
             where, content = f"{member.name} in {shard}", None
             if path in seen:
                 raise MmcapError(f"{shard} holds {member.name} twice. Keep one.")
             seen.add(path)
-            if re.fullmatch(extensions, dot + extension):
+            if re.fullmatch(extensions, path.suffix):
                 if member.issym() or not (file := tar.extractfile(member)):
                     raise MmcapError(f"{where} is a link or a special file. Pack the file itself.")
                 if len(content := file.read(most + 1)) > most:
                     raise MmcapError(f"{where} is over the limit of {most:,} bytes.")
-            yield f"{relative_name(shard, root)}/{path.with_name(stem)}", dot + extension, content
-        # The library takes a cut or damaged header for the end of the archive.
+            yield path, content
+        # The library takes a cut or damaged header for the end of the archive. Only zeros may
+        # follow the real end, and reading them all makes gzip compare its checksum.
         tar.fileobj.seek(tar.offset)
-        if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise MmcapError(f"{shard} is cut short or damaged. Copy it again.")
+        is_whole = tar.fileobj.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
+        while is_whole and (block := tar.fileobj.read(1 << 20)):
+            is_whole = not block.strip(b"\0")
+        if not is_whole:
+            raise MmcapError(
+                f"{shard} is cut short or damaged, or is several tar files joined. Copy it again."
+            )
 
 
 @contextmanager
 def _open_parquet(shard: Path) -> Iterator[Any]:
+    from pyarrow import OSFile
     from pyarrow.parquet import ParquetFile
 
-    with reading(shard, "Parquet"), shard.open("rb") as file:
-        yield ParquetFile(file)
+    refuse_pipe(shard)
+    # With a Python file, pyarrow's threads can abort the process as it exits.
+    with reading(shard, "Parquet, so it may be damaged"), OSFile(os.fspath(shard)) as file:
+        yield ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
 
 
-def parquet_columns(shard: Path) -> tuple[list[str], str | None]:
-    """The columns that hold no photographs, and the one that does, if any."""
+def parquet_columns(shard: Path) -> tuple[list[str], list[str], str | None]:
+    """All the columns, those that may hold ids or text, and the one with photographs, if any."""
     from pyarrow import types
 
     def is_photo(field: Any) -> bool:
@@ -92,17 +105,27 @@ def parquet_columns(shard: Path) -> tuple[list[str], str | None]:
 
     with _open_parquet(shard) as file:
         schema = file.schema_arrow
+        # Lists of numbers, such as embeddings, would only fill the memory.
+        vectors = [
+            x.name for x in schema if types.is_nested(x.type) and "string" not in str(x.type)
+        ]
+    if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
+        raise MmcapError(f"{shard} has several columns named {some(repeated)}. Rename them.")
     photos = [field.name for field in schema if is_photo(field)]
     if len(photos) > 1 and "image" not in photos:
         raise MmcapError(f"{shard} has photographs in {some(photos)}. Name one column `image`.")
-    others = [name for name in schema.names if name not in photos]
-    return others, "image" if "image" in photos else next(iter(photos), None)
+    texts = [name for name in schema.names if name not in photos and name not in vectors]
+    return schema.names, texts, "image" if "image" in photos else next(iter(photos), None)
 
 
 def parquet_rows(shard: Path, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
     with _open_parquet(shard) as file:
+        count = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(columns), use_threads=False):
+            count += batch.num_rows
             yield from batch.to_pylist()
+        if count != file.metadata.num_rows:
+            raise MmcapError(f"{shard} is damaged: some of its rows are missing. Copy it again.")
 
 
 def _photo_cell(cell: Any) -> tuple[str | None, bytes | None]:
@@ -110,17 +133,16 @@ def _photo_cell(cell: Any) -> tuple[str | None, bytes | None]:
     return (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (None, cell)
 
 
-def _declared_ids(shard: Path, root: Path) -> Iterator[tuple[ImageId, str | None, bool]]:
+def _declared_ids(shard: Path, split: str | None) -> Iterator[tuple[ImageId, str | None, bool]]:
     """Each row's name for its image, its photograph's digest, and whether the name is an id."""
-    others, photo = parquet_columns(shard)
-    columns = find_columns(others)
-    id_column = others[columns.image] if columns else None
-    if not (id_column or photo):
-        raise MmcapError(f"{shard} has the columns {some(others, 10)}. It needs one named `image`.")
-    split = split_in(relative_name(shard, root))
+    _, texts, photo = parquet_columns(shard)
+    if photo is None:
+        return
+    found = headed([Column(name, []) for name in texts], "image")
+    id_column = found[0].name if len(found) == 1 else None
     for number, row in enumerate(parquet_rows(shard, list(filter(None, (id_column, photo)))), 1):
         where = f"{shard}, row {number}"
-        name, content = _photo_cell(row.get(photo or ""))
+        name, content = _photo_cell(row[photo])
         digest = hashlib.sha256(content).hexdigest()[:16] if content else None
         if id_column:
             yield image_id(row[id_column], where), digest, True
@@ -130,23 +152,17 @@ def _declared_ids(shard: Path, root: Path) -> Iterator[tuple[ImageId, str | None
 
 
 def parquet_ids(shards: Sequence[Path], root: Path) -> list[list[ImageId]]:
-    """The image of each row of each shard.
+    """The image of each row of each shard that holds photographs.
 
     That is its id column if it has one, else SPLIT/FILE_NAME, else SPLIT/DIGEST. Different
     photographs with one file name are told apart by their digests.
     """
-    declared = [list(_declared_ids(shard, root)) for shard in shards]
+    splits = file_splits([relative_name(shard, root) for shard in shards])
+    declared = [list(_declared_ids(*pair)) for pair in zip(shards, splits, strict=True)]
     digests: dict[ImageId, set[str]] = {}
-    owners: dict[str, set[ImageId]] = {}
     for name, digest, _ in (row for rows in declared for row in rows):
         if digest:
             digests.setdefault(name, set()).add(digest)
-            owners.setdefault(digest, set()).add(name)
-    if copies := [sorted(map(str, names)) for names in owners.values() if len(names) > 1]:
-        warn(
-            f"{root} holds {len(copies):,} photographs under several ids, such as "
-            f"{some(copies[0], 3)}. Each id counts as an image of its own."
-        )
 
     def unique(name: ImageId, digest: str | None, is_id: bool) -> ImageId:
         if len(digests.get(name, ())) < 2:
@@ -160,14 +176,14 @@ def parquet_ids(shards: Sequence[Path], root: Path) -> list[list[ImageId]]:
 
 def tar_photos(shard: Path, root: Path) -> Iterator[tuple[str, bytes]]:
     """The id and the bytes of each photograph in a tar file."""
-    for key, extension, content in tar_members(shard, root, IMAGE_EXTENSION, limits.EMBEDDED_PHOTO):
+    for name, content in tar_members(shard, root, IMAGE_EXTENSION, limits.EMBEDDED_PHOTO):
         if content is not None:
-            yield key + extension, content
+            yield str(name), content
 
 
 def parquet_photos(shard: Path, ids: Sequence[ImageId]) -> Iterator[tuple[str, bytes]]:
     """The id and the bytes of each row's photograph. The bytes are empty if the row has none."""
-    if (photo := parquet_columns(shard)[1]) is None:
+    if (photo := parquet_columns(shard)[2]) is None:
         raise MmcapError(f"{shard} holds no photographs. Name the folder that has them.")
     for image, row in zip(ids, parquet_rows(shard, [photo]), strict=True):
         yield str(image), _photo_cell(row[photo])[1] or b""

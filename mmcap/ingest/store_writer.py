@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmcap.base.stored import write_versioned
 from mmcap.data import store
 from mmcap.ingest.records import Record
+from mmcap.io.writing import write_versioned
 
 
 class _Appender:
@@ -83,5 +83,7 @@ def write(
         "digests": {name: digest.hex()[:16] for name, digest in digests.items()},
         "origin": asdict(origin),
     }
-    version = store.VERSION if origin.from_text else 1  # which earlier releases can read too
+    version = 2 if origin.from_text else 1  # the lowest that holds it, for earlier releases to read
+    if origin.recipe is not None and origin.recipe.version > 1:
+        version = store.VERSION
     write_versioned(folder / store.MANIFEST, store.KIND, version, manifest)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -24,9 +25,25 @@ class InPlace(NamedTuple):
     arrays: Any
 
 
+def has_cache(state: Any) -> bool:
+    parts = jax.tree.leaves(state, lambda part: isinstance(part, InPlace))
+    return any(isinstance(part, InPlace) for part in parts)
+
+
 def own_columns(entries: Entries) -> Origins:
     """The origins of hypotheses that have written all their steps themselves."""
     return jnp.broadcast_to(jnp.arange(entries.shape[1])[None, :, None], entries.shape[:3])
+
+
+def opened(state: Any, position: Int[Array, " batch"]) -> tuple[list[Entries], Origins, bool]:
+    """Each layer's cache, the origins of its steps, and whether this state stays in place."""
+    in_place = isinstance(state[0], InPlace)
+    caches = list(state[0].arrays if in_place else state)
+    origins = own_columns(caches[0])
+    if in_place:
+        is_earlier = jnp.arange(origins.shape[2])[None, None] < position[:, None, None]
+        origins = jnp.where(is_earlier, state[1], origins)
+    return caches, origins, in_place
 
 
 def write_step(

@@ -1,12 +1,11 @@
 """The output layer and its loss in one kernel, since the logits are most of a step's memory."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mmcap.kernels.matmul import matmul, transposed
+from mmcap.kernels.matmul import in_bfloat16, is_plain, matmul, transposed
 
 
 def plain_token_losses(
@@ -31,12 +30,26 @@ def smoothing_term(
     return above_mean + bias[targets] - bias.mean()
 
 
+def _peak(products: Array, bias: Array) -> Array:
+    """Each row's largest logit, or a bound so near it that the exponentials cannot all underflow.
+
+    On a CPU the true maximum costs a pass to add the bias, which the bound saves.
+    """
+
+    def exact() -> Array:
+        return (products + bias[None]).max(axis=1)
+
+    def bound_if_near() -> Array:
+        return lax.cond(jnp.ptp(bias) < 50, lambda: products.max(axis=1) + bias.max(), exact)
+
+    return lax.platform_dependent(cpu=bound_if_near, default=exact)
+
+
 def _forward(
-    hidden: Array, kernel: Array, bias: Array, targets: Array, bfloat16: bool = False
+    hidden: Array, kernel: Array, bias: Array, targets: Array, bfloat16: bool
 ) -> tuple[Array, tuple[Array, ...]]:
     products = matmul(hidden, kernel.T, bfloat16)
-    # An upper bound on the logits. Unlike their true maximum, it needs no pass to add the bias.
-    peak = products.max(axis=1) + bias.max()
+    peak = _peak(products, bias)
     odds = jnp.exp(products + bias[None] - peak[:, None])
     total = odds.sum(axis=1)
     # Taken from the weights, so that nothing reads the logits again and `odds` can replace them.
@@ -61,12 +74,12 @@ def _backward(
     return d_hidden, d_kernel, d_bias, None
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def token_losses(
-    hidden: Array, kernel: Array, bias: Array, targets: Array, bfloat16: bool = False
-) -> Array:
+_fused = jax.custom_vjp(lambda *arguments: plain_token_losses(*arguments[:4]), nondiff_argnums=(4,))
+_fused.defvjp(_forward, _backward)
+
+
+def token_losses(hidden: Array, kernel: Array, bias: Array, targets: Array) -> Array:
     """`plain_token_losses`, with a gradient that takes less time and memory."""
-    return plain_token_losses(hidden, kernel, bias, targets)
-
-
-token_losses.defvjp(_forward, _backward)
+    if is_plain.value:
+        return plain_token_losses(hidden, kernel, bias, targets)
+    return _fused(hidden, kernel, bias, targets, in_bfloat16.value)

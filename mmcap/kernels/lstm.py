@@ -2,7 +2,7 @@
 
 Only the recurrent matmul has to run step by step. The inputs are projected once before the scan,
 and the backward pass leaves each weight gradient to one matmul after it. The plain definition is
-`lstm_step` in `models/cells.py`.
+`lstm_step` in `models/layers.py`.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mmcap.kernels.matmul import matmul, times_transpose, transposed
-from mmcap.kernels.sharding import is_partitioned
+from mmcap.kernels.matmul import (
+    in_bfloat16,
+    is_partitioned,
+    is_plain,
+    matmul,
+    times_transpose,
+    transposed,
+)
 
 Hidden = Float[Array, "batch hidden"]
 Gates = Float[Array, "batch gates"]
@@ -114,7 +120,10 @@ def _backward(bfloat16: bool, saved: tuple[Array, ...], cotangents: Pair) -> tup
     return dx, d_input_kernel, d_gates.sum(axis=0), d_kernel, dh0, dc0
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(6,))
+_scan = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(6,))
+_scan.defvjp(_forward, _backward)
+
+
 def lstm_scan(
     x: Float[Array, "steps batch inner"],
     input_kernel: Float[Array, "inner gates"],
@@ -122,10 +131,7 @@ def lstm_scan(
     kernel: Float[Array, "hidden gates"],
     h: Hidden,
     c: Hidden,
-    bfloat16: bool = False,
 ) -> tuple[Float[Array, "steps batch hidden"], Float[Array, "steps batch hidden"]]:
     """Return h and c after every step."""
-    return _forward(x, input_kernel, bias, kernel, h, c, bfloat16)[0]
-
-
-lstm_scan.defvjp(_forward, _backward)
+    arguments = (x, input_kernel, bias, kernel, h, c, in_bfloat16.value)
+    return _forward(*arguments)[0] if is_plain.value else _scan(*arguments)

@@ -1,6 +1,7 @@
 """Control over the memory layout and the precision of a matmul's operands."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import jax
@@ -8,7 +9,42 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from mmcap.kernels.sharding import is_partitioned
+# The kernels read these while they are traced, and `jit` traces again when one changes. A
+# hand-written gradient is traced later, so each kernel hands `in_bfloat16.value` on to its own.
+in_bfloat16, is_plain = jax.make_user_context(False), jax.make_user_context(False)
+
+
+@contextmanager
+def matmul_precision(name: str) -> Iterator[None]:
+    """Set the precision of matmuls, as `train.precision` and `decode.precision` name it.
+
+    Under "default", a GPU rounds the operands to TF32 and a TPU to bfloat16. Under "float32" no
+    device rounds them, and under "bfloat16" only the large matmuls do. The context does not depend
+    on the device, since an export is lowered for several at once.
+    """
+    if name == "default":
+        yield
+        return
+    with jax.default_matmul_precision("float32"), in_bfloat16(name == "bfloat16"):
+        yield
+
+
+def plain_kernels() -> AbstractContextManager[None]:
+    """A context in which the models use no hand-written gradients, and train more slowly.
+
+    Forward-mode differentiation needs it: `jax.jvp`, `jax.jacfwd` and `jax.hessian`.
+    """
+    return is_plain(True)
+
+
+def is_partitioned(x: jax.Array) -> bool:
+    """Whether the compiler may spread x over devices. Within `pmap` or `shard_map`, it may not.
+
+    Such an array's batch axis must not be merged into an axis before it. No sharding describes
+    the result, so the compiler would gather the whole batch on every device.
+    """
+    mesh = jax.typeof(x).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def in_memory(x: Array) -> Array:
@@ -21,7 +57,7 @@ def in_memory(x: Array) -> Array:
 
 
 def matmul(
-    a: Float[Array, "rows inner"], b: Float[Array, "inner columns"], bfloat16: bool = False
+    a: Float[Array, "rows inner"], b: Float[Array, "inner columns"], bfloat16: bool
 ) -> Float[Array, "rows columns"]:
     """a @ b. With `bfloat16`, the operands are rounded and the sums stay float32.
 
@@ -84,16 +120,15 @@ product.defvjp(_forward, _backward)
 
 
 def linear(
-    parts: Sequence[Float[Array, "*batch _inner"]],
-    kernel: Float[Array, "inner columns"],
-    bfloat16: bool,
+    parts: Sequence[Float[Array, "*batch _inner"]], kernel: Float[Array, "inner columns"]
 ) -> Float[Array, "*batch columns"]:
     """The `product` of these arrays, joined along their last axis, with the kernel.
 
     They are flattened before they are joined. In the other order, XLA's GPU compiler finds no way
     to tile the matmul of the kernel's gradient.
     """
-    if not is_partitioned(parts[0]):
+    bfloat16 = in_bfloat16.value
+    if not (is_plain.value or is_partitioned(parts[0])):
         rows = jnp.concatenate([part.reshape(-1, part.shape[-1]) for part in parts], axis=1)
         return product(rows, kernel, bfloat16).reshape(*parts[0].shape[:-1], kernel.shape[1])
     x = jnp.concatenate(parts, axis=-1)
@@ -103,7 +138,6 @@ def linear(
     return jnp.dot(*rounded, precision="default", preferred_element_type=jnp.float32)
 
 
-@jax.custom_vjp
 def weighted_sum(
     weights: Float[Array, "*batch queries items"], values: Float[Array, "*batch items width"]
 ) -> Float[Array, "*batch queries width"]:
@@ -112,7 +146,7 @@ def weighted_sum(
     JAX would compute its transpose. XLA's GPU compiler fuses the transposing into the next matmul,
     and for some numbers of items it then finds no way to tile that matmul.
     """
-    return weights @ values
+    return weights @ values if is_plain.value else _weighted_sum(weights, values)
 
 
 def _weighted_sum_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -120,4 +154,5 @@ def _weighted_sum_backward(saved: tuple[Array, Array], cotangent: Array) -> tupl
     return jnp.einsum("...qw,...iw->...qi", cotangent, values), weights.mT @ cotangent
 
 
-weighted_sum.defvjp(lambda *both: (weighted_sum(*both), both), _weighted_sum_backward)
+_weighted_sum = jax.custom_vjp(lambda weights, values: weights @ values)
+_weighted_sum.defvjp(lambda *both: (_weighted_sum(*both), both), _weighted_sum_backward)

@@ -1,9 +1,12 @@
 """Scoring captions that are in memory, and adding metrics of your own."""
 
-from mmcap.metrics import coco, endings, meteor, spice, translation
+from mmcap.metrics.chair import CHAIR
+from mmcap.metrics.java import METEOR, SPICE
 from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import Metric, MetricError, Statistics, mean, per_image, register
 from mmcap.metrics.scoring import score
+from mmcap.metrics.translation import CHRF, MOSES_BLEU, SACREBLEU
+from mmcap.metrics.word_metrics import WORD_METRICS
 
 __all__ = [
     "Metric",
@@ -16,15 +19,5 @@ __all__ = [
     "score",
 ]
 
-for _metric in (
-    *coco.BLEU,
-    meteor.METEOR,
-    coco.ROUGE_L,
-    coco.CIDER,
-    spice.SPICE,
-    translation.CHRF,
-    translation.SACREBLEU,
-    translation.MOSES_BLEU,
-    endings.MID_PHRASE,
-):
+for _metric in (*WORD_METRICS, METEOR, SPICE, CHRF, SACREBLEU, MOSES_BLEU, *CHAIR):
     register(_metric)

@@ -1,22 +1,21 @@
 """The references that captions are scored against, and what is derived from them once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from mmcap.base.console import warn
-from mmcap.base.errors import MmcapError, some
-from mmcap.text.languages import is_unspaced, lower
-from mmcap.text.mismatch import warn_of_mismatch
-from mmcap.text.ptb import tokenize
-from mmcap.text.scripts import UNSPACED
-from mmcap.text.tokenizer import Tokenizer, tokenizer_for
-
-
-def ptb(text: str) -> str:
-    """The Penn Treebank tokens of a text, joined by spaces."""
-    return " ".join(tokenize(text))
+from mmcap.io.console import warn
+from mmcap.io.errors import MmcapError, some
+from mmcap.text.tokenizer import (
+    UNSPACED,
+    Tokenizer,
+    is_unspaced,
+    lower,
+    tokenizer_for,
+    warn_of_mismatch,
+)
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,14 @@ class ScoringOptions:
         idf: Captions for each of some other images, from which CIDEr takes its n-gram weights.
         paraphrases: The path of a paraphrase table for METEOR.
         tokenizer: The name of a tokeniser, or None for the language's default.
+        instances: For CHAIR, the objects that are annotated in each image.
     """
 
     lowercase: bool = False
     idf: Sequence[Sequence[str]] | None = None
     paraphrases: Path | None = None
     tokenizer: str | None = None
+    instances: Mapping[str, set[str]] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,14 @@ class ReferenceSet:
             to compare them with these.
         lang: The language code.
         options: The tokeniser and the other choices that change a score.
+        sources: The sentence that the model read for each image, or None if it read none.
     """
 
     ids: Sequence[object]
     raw: Sequence[Sequence[str]]
     lang: str
     options: ScoringOptions = ScoringOptions()
+    sources: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         # ROUGE-L would give an empty caption full marks against an empty reference.
@@ -69,6 +72,12 @@ class ReferenceSet:
                 "the tokenizer char splits only scripts without spaces, and keeps these "
                 "references' words whole. For a score on their characters, use the metric chrf."
             )
+
+    def with_sources(self, sources: Sequence[str]) -> "ReferenceSet":
+        # Unlike `replace`, this neither tokenises the references again nor repeats their warnings.
+        changed = copy(self)
+        object.__setattr__(changed, "sources", sources)
+        return changed
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mmcap.base.arguments import checked
-from mmcap.base.errors import MmcapError
+from mmcap.io.errors import MmcapError
+from mmcap.io.validation import checked
 from mmcap.metrics.references import ReferenceSet
 
 Totals = Float[np.ndarray, "*any statistics"]
@@ -68,6 +68,10 @@ class Metric:
 
 
 METRICS: dict[str, Metric] = {}
+
+
+def reducer(name: str, lang: str) -> Callable[[Totals], Scores]:
+    return lambda totals: METRICS[name].reduce(totals, lang)
 
 
 @checked

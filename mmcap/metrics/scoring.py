@@ -1,37 +1,44 @@
 """Scoring captions by several metrics, so that the failure of one spares the others."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmcap.base.arguments import checked
-from mmcap.base.console import note, warn
-from mmcap.base.errors import MmcapError, unknown
-from mmcap.base.files import PathLike
-from mmcap.base.version import __version__
-from mmcap.data.given import (
+from mmcap.data.captions import (
     GivenReferences,
+    ImageId,
+    References,
+    language_code,
     match_ids,
     parse_captions,
     parse_references,
     refuse_repeats,
 )
-from mmcap.data.names import ImageId, language_code
-from mmcap.data.references import References
-from mmcap.metrics.intervals import SIGNATURE, bootstrap_interval
+from mmcap.io.console import note, warn
+from mmcap.io.errors import MmcapError, unknown
+from mmcap.io.files import PathLike
+from mmcap.io.validation import checked
+from mmcap.metrics.chair import CHAIR, read_instances
 from mmcap.metrics.references import ReferenceSet, ScoringOptions
-from mmcap.metrics.registry import ALWAYS, METRICS, MetricError, Scores, Statistics, Totals
+from mmcap.metrics.registry import ALWAYS, METRICS, MetricError, Statistics, reducer
+from mmcap.metrics.significance import SIGNATURE, interval_or_warning
+from mmcap.version import __version__
 
 DEFAULT = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "cider")
 
 
-def choose(names: Iterable[str] | None, extra: Sequence[str] = ()) -> list[str]:
+def choose(
+    names: Iterable[str] | None,
+    extra: Sequence[str] = (),
+    instances: PathLike | None = None,
+    default: Sequence[str] = DEFAULT,
+) -> list[str]:
     """Check metric names, given as a list or with commas. The names in `extra` are valid too."""
     if names is None:
-        return [*DEFAULT, *extra]
+        return [*default, *(one.name for one in CHAIR if instances), *extra]
     given = names.split(",") if isinstance(names, str) else names
     chosen = list(dict.fromkeys(name.strip().lower() for name in given if name.strip()))
     for name in chosen:
@@ -65,13 +72,10 @@ class ScoreSheet:
     model_scores: dict[str, float] = field(default_factory=dict)
     settings: str = ""  # the part of the signature that says how the captions were decoded
 
-    def _reducer(self, name: str) -> Callable[[Totals], Scores]:
-        return lambda totals: METRICS[name].reduce(totals, self.references.lang)
-
     def text_scores(self) -> dict[str, float]:
         """The corpus score of each text metric that did not fail."""
         return {
-            name: float(self._reducer(name)(found.rows.sum(axis=0)))
+            name: float(reducer(name, self.references.lang)(found.rows.sum(axis=0)))
             for name, found in self.statistics.items()
         }
 
@@ -87,11 +91,8 @@ class ScoreSheet:
             )
         if name not in self.statistics:
             return dict.fromkeys(keys)
-        try:
-            ends = bootstrap_interval(self.statistics[name].rows, self._reducer(name))
-        except MetricError as error:
-            warn(f"{name} has no interval: {error}")
-            return dict.fromkeys(keys)
+        rows, lang = self.statistics[name].rows, self.references.lang
+        ends = interval_or_warning(name, rows, reducer(name, lang))
         return dict(zip(keys, ends, strict=True))
 
     def scores(self, intervals: bool = False) -> dict[str, Any]:
@@ -120,7 +121,7 @@ class ScoreSheet:
     def per_image(self, captions: Sequence[str]) -> list[dict[str, Any]]:
         """For each image, its id, its caption and its own score by each text metric."""
         columns = {
-            name: self._reducer(name)(found.rows).tolist()
+            name: reducer(name, self.references.lang)(found.rows).tolist()
             for name, found in self.statistics.items()
         }
         return [
@@ -211,8 +212,10 @@ def score(
     lowercase: bool = False,
     idf: GivenReferences | None = None,
     paraphrases: PathLike | None = None,
+    instances: PathLike | None = None,
     tokenizer: str | None = None,
     intervals: bool = False,
+    sources: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Score one caption for each image against its references.
 
@@ -227,10 +230,13 @@ def score(
             tokenisers always do.
         idf: Other references, from which CIDEr takes its n-gram weights.
         paraphrases: A paraphrase table for METEOR.
+        instances: COCO's instance annotations, for `chair_s` and `chair_i`, which the default
+            metrics then include.
         tokenizer: "ptb", "unicode", "char" or "none". The default is "ptb" for English and
             German, "char" for languages without spaces, and "unicode" for all others.
         intervals: Whether to add each metric's 95% bootstrap interval over images, under keys
             such as `cider_low` and `cider_high`. The resampling is seeded.
+        sources: The source sentence of each caption, for a metric of your own that reads them.
 
     Returns:
         Each metric's score times 100, the number of `images` and a `signature` of the settings.
@@ -243,7 +249,7 @@ def score(
     >>> round(score(["一只黑狗。"], ["一只白狗。"], lang="zh", metrics="bleu1")["bleu1"])
     75
     """
-    names = choose(metrics)
+    names = choose(metrics, instances=instances)
     ids, texts = parse_captions(captions)
     ids, paired = pair_up(ids, texts, *parse_references(references))
     options = ScoringOptions(
@@ -251,6 +257,11 @@ def score(
         None if idf is None else parse_references(idf)[1],
         Path(paraphrases) if paraphrases else None,
         tokenizer,
+        read_instances(Path(instances)) if instances else None,
     )
-    reference_set = ReferenceSet(ids, paired, language_of(references, lang), options)
+    if sources is not None and (isinstance(sources, str) or len(sources) != len(texts)):
+        raise MmcapError(
+            f"sources must be a list of {len(texts):,} sentences, one for each caption."
+        )
+    reference_set = ReferenceSet(ids, paired, language_of(references, lang), options, sources)
     return score_captions(texts, reference_set, names).scores(intervals)

@@ -5,21 +5,55 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from mmcap.base.errors import MmcapError
-from mmcap.metrics.registry import Scores, Totals
+from mmcap.io.console import warn
+from mmcap.io.errors import MmcapError
+from mmcap.metrics.registry import MetricError, Scores, Totals
 
+Rows = Float[np.ndarray, "images statistics"]
 Runs = Float[np.ndarray, "seeds images statistics"]
+Reduce = Callable[[Totals], Scores]  # from sums of statistics, (..., statistics), to scores, (...)
 
 _TRIALS_AT_ONCE = 500
 _TIE = 1e-9  # scores this close are equal but for rounding
+_RESAMPLES = 1000
+SIGNATURE = f"intervals:95%,bootstrap={_RESAMPLES}"
+
+
+def bootstrap_interval(rows: Rows, reduce: Reduce) -> tuple[float, float]:
+    """The 95% percentile interval of a score, from resampling the images with replacement.
+
+    It shows how much the score depends on the choice of test images, and not how much it would
+    change with another training seed. Every metric is scored on the same seeded sets of images.
+
+    >>> from mmcap.metrics import mean, per_image
+    >>> low, high = bootstrap_interval(per_image([0.0, 1.0] * 200).rows, mean)
+    >>> round(low), round(high)
+    (45, 55)
+    """
+    random, images = np.random.default_rng(0), len(rows)
+    if images < 2:
+        raise MetricError("resampling needs at least two images.")
+    totals = [
+        np.bincount(random.integers(images, size=images), minlength=images) @ rows
+        for _ in range(_RESAMPLES)
+    ]
+    scores = reduce(np.stack(totals))
+    if not np.isfinite(scores).all():
+        raise MetricError("the score is not finite for some sets of images.")
+    low, high = np.percentile(scores, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def interval_or_warning(name: str, rows: Rows, reduce: Reduce) -> tuple[float | None, float | None]:
+    try:
+        return bootstrap_interval(rows, reduce)
+    except MetricError as error:
+        warn(f"{name} has no interval: {error}")
+        return None, None
 
 
 def p_value(
-    first: Runs,
-    second: Runs,
-    reduce: Callable[[Totals], Scores],
-    trials: int = 10_000,
-    seed: int = 0,
+    first: Runs, second: Runs, reduce: Reduce, trials: int = 10_000, seed: int = 0
 ) -> float:
     """The p-value of a paired approximate randomisation test over images, as in MultEval.
 
@@ -72,7 +106,7 @@ def _seed_error(
 
 
 def _image_gaps(
-    first: Runs, second: Runs, reduce: Callable[[Totals], Scores], trials: int, seed: int
+    first: Runs, second: Runs, reduce: Reduce, trials: int, seed: int
 ) -> Float[np.ndarray, " trials"]:
     """The gaps in mean score after each image changes sides with probability one half.
 
@@ -93,11 +127,7 @@ def _image_gaps(
 
 
 def p_value_with_seeds(
-    first: Runs,
-    second: Runs,
-    reduce: Callable[[Totals], Scores],
-    trials: int = 10_000,
-    seed: int = 0,
+    first: Runs, second: Runs, reduce: Reduce, trials: int = 10_000, seed: int = 0
 ) -> float:
     """The two-sided p-value of the gap between two systems, allowing for seeds and for images.
 
@@ -112,13 +142,7 @@ def p_value_with_seeds(
     If one system has a single run, it is assumed to vary as much as the other. If both have a
     single run, nothing is known about seeds, and the result is that of `p_value`.
 
-    Args:
-        first: One system's per-image statistics, of shape (seeds, images, statistics).
-        second: The other's, for the same images. The number of seeds may differ.
-        reduce: Turns sums of statistics, of shape (..., statistics), into scores of shape (...).
-        trials: The number of randomisations. The p-value is at least 1 / (trials + 1).
-        seed: Seeds the randomisations.
-
+    The number of seeds may differ. With `trials` randomisations, p is at least 1 / (trials + 1).
     Here the first system is better on average, but its three seeds disagree:
 
     >>> from mmcap.metrics import mean, per_image
@@ -131,8 +155,6 @@ def p_value_with_seeds(
     from scipy.special import stdtr  # imported here, so that scoring alone starts quickly
 
     _check_runs(first, second)
-    if trials < 1:
-        raise MmcapError(f"a significance test needs at least one trial, not {trials}.")
     scores = [reduce(runs.sum(axis=1)) for runs in (first, second)]
     gaps = _image_gaps(first, second, reduce, trials, seed)
     if not all(np.isfinite(values).all() for values in (*scores, gaps)):

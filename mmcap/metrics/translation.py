@@ -11,7 +11,7 @@ import sacrebleu
 
 from mmcap.metrics.references import ReferenceSet
 from mmcap.metrics.registry import Metric, MetricError, Scores, Statistics, Totals
-from mmcap.text.languages import UNSPACED_SCRIPTS, base_language, is_unspaced, lower
+from mmcap.text.tokenizer import UNSPACED_SCRIPTS, base_language, is_unspaced, lower
 
 # `force` silences a warning about tokenised input; the signature says how text was split.
 SCORERS: dict[str, Callable[..., Any]] = {
@@ -19,6 +19,8 @@ SCORERS: dict[str, Callable[..., Any]] = {
     "chrf": sacrebleu.CHRF,
     "moses_bleu": partial(sacrebleu.BLEU, tokenize="none", force=True),
 }
+_MOSES_ESCAPE = regex.compile(r"&(apos|quot|amp|lt|gt|#91|#93|#124);")
+_ATTACHED_STOP = regex.compile(r"\w[.!?]\s*$")
 _JOINER = regex.compile(r"\p{L}\p{M}*[\u200c\u200d]")
 
 
@@ -45,6 +47,7 @@ def reduce_by(name: str, totals: Totals, lang: str) -> Scores:
 def _measure(
     name: str, captions: Sequence[str], references: ReferenceSet, clean: Callable[[str], str]
 ) -> Statistics:
+    """Compare captions that are already clean with the references, once `clean` has read them."""
     options: dict[str, Any] = {"lowercase": references.options.lowercase or name == "moses_bleu"}
     if name == "sacrebleu":
         options["tokenize"] = _sacrebleu_tokenizer(references)
@@ -55,7 +58,7 @@ def _measure(
         [texts[k] if k < len(texts) else None for texts in cleaned]
         for k in range(max(map(len, cleaned)))
     ]
-    rows = scorer._extract_corpus_statistics([clean(text) for text in captions], streams)
+    rows = scorer._extract_corpus_statistics(list(captions), streams)
     settings = str(scorer.get_signature()).replace("|", ",").replace(":", "=")
     return Statistics(np.array(rows, float), f"{name}:{settings}")
 
@@ -68,7 +71,7 @@ def on_raw_text(name: str, captions: Sequence[str], references: ReferenceSet) ->
             text = lower(text, references.lang)
         return " ".join(text.split())
 
-    return _measure(name, captions, references, clean)
+    return _measure(name, list(map(clean, captions)), references, clean)
 
 
 def check_moses(references: ReferenceSet) -> None:
@@ -88,18 +91,31 @@ def check_moses(references: ReferenceSet) -> None:
         )
 
 
-def moses_bleu(captions: Sequence[str], references: ReferenceSet) -> Statistics:
-    """BLEU on normalised, lower-cased Moses tokens, as the WMT multimodal tasks were scored."""
+def _is_moses_output(texts: Sequence[str]) -> bool:
+    """Moses escapes every quotation mark, and parts a full stop from the last word."""
+    if not any(map(_MOSES_ESCAPE.search, texts)) or any("'" in x or '"' in x for x in texts):
+        return False
+    return 2 * sum(bool(_ATTACHED_STOP.search(text)) for text in texts) < len(texts)
+
+
+def _moses_tokens(texts: Sequence[str], lang: str) -> Callable[[str], str]:
+    """How to bring these texts to Moses tokens. A second pass would split Moses' own escapes."""
     from sacremoses import MosesPunctNormalizer, MosesTokenizer
 
+    if _is_moses_output(texts):
+        return partial(lower, lang=lang)
+    normalize = MosesPunctNormalizer(lang, perl_parity=True).normalize
+    tokenize = partial(MosesTokenizer(lang).tokenize, return_str=True)
+    # Moses' own script sees the end of the line, and moves a final quotation mark by it.
+    return lambda text: tokenize(normalize(lower(text, lang) + "\n"))
+
+
+def moses_bleu(captions: Sequence[str], references: ReferenceSet) -> Statistics:
+    """BLEU on normalised, lower-cased Moses tokens, as the WMT multimodal tasks were scored."""
     check_moses(references)
-    normalize = MosesPunctNormalizer(references.lang).normalize
-    tokenize = partial(MosesTokenizer(references.lang).tokenize, return_str=True)
-
-    def clean(text: str) -> str:
-        return tokenize(normalize(lower(text, references.lang)))
-
-    return _measure("moses_bleu", captions, references, clean)
+    tokenised = list(map(_moses_tokens(captions, references.lang), captions))
+    clean = _moses_tokens([text for own in references.raw for text in own], references.lang)
+    return _measure("moses_bleu", tokenised, references, clean)
 
 
 def _metric(name: str, statistics: Callable[[Sequence[str], ReferenceSet], Statistics]) -> Metric:

@@ -1,5 +1,7 @@
-"""What every model offers to training and to search."""
+"""What every model offers to training and to search, and how one is built."""
 
+import reprlib
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,24 +13,32 @@ from flax import linen as nn
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveInt
 
-from mmcap.base.errors import MmcapError
-from mmcap.base.schema import validate, validate_field
-from mmcap.config.models import ModelConfig, Share
-from mmcap.kernels.dropout import dropout
+from mmcap.config.keys import Config, ModelConfig, Share
+from mmcap.data.batches import ARRAYS, OBJECT_DETAILS
+from mmcap.io.errors import MmcapError, some
+from mmcap.io.validation import validate, validate_field
 from mmcap.kernels.loss import smoothing_term, token_losses
-from mmcap.kernels.sharding import explicit_sharding, is_partitioned, with_automatic_sharding
+from mmcap.kernels.matmul import in_bfloat16, is_partitioned
 from mmcap.kernels.top_k import IMPOSSIBLE, WORD_BLOCK
-from mmcap.models.inputs import Inputs, as_arrays, require
-from mmcap.models.layers import Linear, glorot
+from mmcap.models.layers import Linear, dropout, glorot
+from mmcap.text.vocabulary import SpecialTokens
 
+Inputs = Mapping[str, Any]
 Params = Any
 Memory = Any  # arrays with a row for each image, which do not change while a caption is written
 State = Any  # arrays with a row for each image and, in a search, a column for each hypothesis
 Attention = Float[Array, "batch steps items"] | None
 
-# The parameters that have a row for each token, and the one with a row for each target language.
-BY_TOKEN, BY_LANGUAGE = ("embedding", "output_kernel", "output_bias"), "languages"
 
+MODULES: dict[str, type["Captioner"]] = {}  # by `model.kind`, as `register` enters them
+OBJECT_INPUTS = OBJECT_DETAILS | {"objects"}
+
+_ADVICE = {
+    "image": "Prepare the data set with --features, or turn off the model's `image`.",
+    "objects": "Prepare the data set with --objects, or pass objects=False to the model.",
+    "source": "Open the data set with a `source` language.",
+    "tokens": "Take it from `Dataset.batches`. What `Dataset.inputs` yields is for decoding.",
+}
 _UNFIT = (
     errors.ApplyScopeInvalidVariablesStructureError,
     errors.ScopeCollectionNotFound,
@@ -36,6 +46,59 @@ _UNFIT = (
     errors.ScopeParamShapeError,
 )
 _BIAS_COLUMNS = 8  # the bias and columns of zeros, which keep the output table aligned in memory
+
+
+def as_arrays(batch: Any) -> dict[str, Any]:
+    """Check the shapes of the documented arrays, and convert them. Other keys pass as they are."""
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"a batch must be a dict of arrays, not {reprlib.repr(batch)}.")
+    arrays = {name: jnp.asarray(x) for name, x in batch.items() if name in ARRAYS}
+    if not arrays:
+        raise MmcapError(f"the batch has none of the keys {some(ARRAYS, 20)}.")
+    rows = next(iter(arrays.values())).shape[:1]
+    for name, array in arrays.items():
+        dtype, axes = ARRAYS[name]
+        if array.ndim != len(axes) or array.shape[:1] != rows:
+            raise MmcapError(
+                f"the batch's {name!r} has the shape {array.shape}. It must have the axes "
+                f"({', '.join(axes)}), and all arrays must have the same number of rows."
+            )
+        if jnp.issubdtype(dtype, jnp.integer) and not jnp.issubdtype(array.dtype, jnp.integer):
+            raise MmcapError(f"the batch's {name!r} must hold integers, not {array.dtype}.")
+        arrays[name] = array.astype(dtype)
+    return {**batch, **arrays}
+
+
+def require(batch: Inputs, names: Iterable[str]) -> None:
+    """Refuse a batch that lacks one of these arrays."""
+    for name in names:
+        if name not in batch:
+            advice = _ADVICE.get(name, "")
+            raise MmcapError(f"this model needs {name!r}, which the batch lacks. {advice}".strip())
+        if name in OBJECT_INPUTS:
+            require(batch, ["object_count"])
+
+
+def batch_size(batch: Mapping[str, Array]) -> Any:
+    return next(x.shape[0] for name, x in batch.items() if name in ARRAYS)
+
+
+def explicit_sharding(shared: Any, batch: Any) -> jax.NamedSharding | None:
+    """The sharding of the batch's rows, if any of these arrays lies on an explicit mesh.
+
+    There, JAX wants every gather and many reshapes to name the sharding of their result. The
+    models and searches leave that to the compiler, as they do under any other mesh.
+    """
+
+    def shardings(tree: Any) -> list[Any]:
+        found = [jax.typeof(x).sharding for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+        return [one for one in found if one.mesh.explicit_axes]
+
+    for one in shardings(batch):
+        return jax.NamedSharding(one.mesh, jax.P(*one.spec[:1]))
+    for one in shardings(shared):
+        return jax.NamedSharding(one.mesh, jax.P())
+    return None
 
 
 class Outputs(NamedTuple):
@@ -57,14 +120,14 @@ class Outputs(NamedTuple):
 class Captioner(nn.Module):
     """The base of all models: a language model that is conditioned on an image or a sentence.
 
-    A subclass sets `self.embedding` in `setup`, and defines `reads`, `encode`, `teacher_force`
-    and `step`.
+    A subclass defines `setup`, `reads`, `encode`, `teacher_force` and `step`.
 
     Attributes:
         vocabulary_size: The number of tokens, `len(vocabulary)`.
         hidden: The width of the states and the embeddings.
         dropout: The share of units that are dropped when `train` is true.
-        tied: Whether the output layer uses the embedding matrix.
+        tied: Whether the output layer uses the matrix of `self.embedding`.
+        special: The ids of the special tokens, `vocabulary.special`.
         bfloat16: Whether the large matmuls round their operands. Parameters stay float32.
     """
 
@@ -73,10 +136,21 @@ class Captioner(nn.Module):
     hidden: int = 256
     dropout: float = 0.5
     tied: bool = False
+    special: SpecialTokens = SpecialTokens()
     bfloat16: bool = False
 
     config_class: ClassVar[type[ModelConfig]] = ModelConfig  # set by `register`
     compile_cost: ClassVar[int] = 1  # the time to compile a training shape, relative to one LSTM
+    frozen: ClassVar[tuple[str, ...]] = ()  # the top-level parameters that training never changes
+    joins_captions: ClassVar[bool] = False  # whether a row may hold several captions of its image
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if "token_losses" in vars(cls):
+            raise MmcapError(
+                f"{cls.__name__} overrides `token_losses`, which would change its perplexity and "
+                'log-probabilities. Add a loss with self.sow("losses", name, value).'
+            )
+        super().__init_subclass__(**options)
 
     def __post_init__(self) -> None:
         validate_field(PositiveInt, self.vocabulary_size, "vocabulary_size")
@@ -95,10 +169,22 @@ class Captioner(nn.Module):
         self.output_bias = self.param("output_bias", nn.initializers.zeros, shape[:1])
 
     @nn.nowrap
+    def init_with_output(self, *args: Any, **kwargs: Any) -> Any:
+        """Flax's own, which `init` calls. The variables that it returns hold no sown losses."""
+        output, variables = super().init_with_output(*args, **kwargs)
+        if others := sorted(variables.keys() - {"params", "losses", "intermediates"}):
+            raise MmcapError(
+                f"{type(self).__name__} has variables in {some(others)}, but mmcap supports only "
+                'the collection "params". In place of nn.BatchNorm, use nn.LayerNorm.'
+            )
+        return output, {name: own for name, own in variables.items() if name != "losses"}
+
+    @nn.nowrap
     def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
         """Flax's `apply`, with one error for parameters that are not this model's."""
         try:
-            return super().apply(variables, *args, **kwargs)
+            with in_bfloat16(self.bfloat16 or in_bfloat16.value):
+                return super().apply(variables, *args, **kwargs)
         except errors.InvalidRngError as error:
             raise MmcapError('train=True needs a key. Pass rngs={"dropout": key}.') from error
         except _UNFIT as error:
@@ -140,7 +226,8 @@ class Captioner(nn.Module):
     def reads(self) -> frozenset[str]:
         """Its inputs, out of "image", "objects", "source", "source_vector" and "language".
 
-        A model that reads both "source" and features must also work when a batch lacks either.
+        With "objects", it may read "object_boxes", "object_labels" and "object_scores" too. A
+        model that reads both "source" and features must also work when a batch lacks either.
         """
         raise NotImplementedError
 
@@ -163,6 +250,11 @@ class Captioner(nn.Module):
     ) -> tuple[Float[Array, "batch steps hidden"], Attention]:
         """Read all the tokens. Return the output layer's input after each, and any attention."""
         raise NotImplementedError
+
+    @nn.nowrap
+    def for_training(self) -> "Captioner":
+        """The module that the trainer's steps run, with the same parameters."""
+        return self
 
     def start_search(self, memory: Memory, state: State, max_length: int) -> tuple[Memory, State]:
         """Turn the result of `encode` into what `step` reads, for instance by adding a cache."""
@@ -194,7 +286,7 @@ class Captioner(nn.Module):
     @nn.nowrap
     def linear(self, width: int | None = None) -> Linear:
         """A linear map without a bias, by default to the width `hidden`."""
-        return Linear(width or self.hidden, self.bfloat16)
+        return Linear(width or self.hidden)
 
     def drop(self, x: Array, train: bool) -> Array:
         """Apply dropout if `train` is true."""
@@ -204,7 +296,15 @@ class Captioner(nn.Module):
 
     def embed(self, tokens: Array) -> Array:
         """Look up the embeddings (Elliott et al., eq. 1; MAT, eq. 7). A bad id gives NaN."""
-        return jnp.take(self.embedding, tokens, axis=0)
+        return jnp.take(self._embedding_matrix(), tokens, axis=0)
+
+    def _embedding_matrix(self) -> Float[Array, "vocabulary hidden"]:
+        embedding = getattr(self, "embedding", None)
+        if embedding is None:
+            raise MmcapError(
+                "`embed` and tied=True need `self.embedding`, an nn.Embed or a matrix."
+            )
+        return jnp.asarray(embedding.embedding if isinstance(embedding, nn.Embed) else embedding)
 
     def look_up(self, tokens: Array) -> Array:
         """The rows of `word_table` for these tokens."""
@@ -232,7 +332,7 @@ class Captioner(nn.Module):
         require(batch, ["tokens", "targets"] if "losses" in wanted else ["tokens"])
         train = validate_field(bool, train, "train")
         label_smoothing = validate_field(Share, label_smoothing, "label_smoothing")
-        if explicit_sharding(self.variables, batch) is None:
+        if (rows := explicit_sharding(self.variables, batch)) is None:
             return self._compute(batch, train, label_smoothing, wanted)
         if self.is_initializing():  # the parameters depend only on the shapes
             unsharded = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), batch)
@@ -241,26 +341,36 @@ class Captioner(nn.Module):
         def compute(shared: Any, batch: Inputs) -> Any:
             variables, rngs = shared
             arguments = (batch, train, label_smoothing, wanted)
-            return self.clone().apply(variables, *arguments, rngs=rngs, method="_compute")
+            return self.clone().apply(
+                variables, *arguments, rngs=rngs, method="_compute", mutable=["losses"]
+            )
 
         rngs = {"dropout": self.make_rng("dropout")} if train else {}
-        return with_automatic_sharding(compute, (self.variables, rngs), batch)
+        automatic = jax.sharding.auto_axes(compute, out_sharding=(rows, rows.update(spec=jax.P())))
+        found, sown = automatic((self.variables, rngs), batch)
+        if self.is_mutable_collection("losses"):
+            for name, values in sown.get("losses", {}).items():
+                self.put_variable("losses", name, values)
+        return found
 
-    def _output_kernel(self) -> Float[Array, "vocabulary hidden"]:
-        return jnp.asarray(self.embedding if self.tied else self.output_kernel)
+    def output_layer(self) -> tuple[Float[Array, "vocabulary hidden"], Float[Array, " vocabulary"]]:
+        """The matrix W_o and the bias b that turn a hidden state into logits."""
+        kernel = self._embedding_matrix() if self.tied else self.output_kernel
+        return jnp.asarray(kernel), jnp.asarray(self.output_bias)
 
     def _logits(self, hidden: Array) -> Array:
         """W_o h + b, whose softmax is the next word's distribution (Elliott et al., eq. 3)."""
-        return hidden @ self._output_kernel().T + self.output_bias[None, None]
+        kernel, bias = self.output_layer()
+        return hidden @ kernel.T + bias[None, None]
 
     def _losses(self, hidden: Array, targets: Array, label_smoothing: float) -> Array:
         """-log p(target) for each step (the terms of MAT's eq. 1, 2 and 19)."""
         # The recurrences put the steps first, so in that order nothing moves.
         order = (0, 1) if is_partitioned(hidden) else (1, 0)
         hidden, targets = hidden.transpose(*order, 2), targets.transpose(order).ravel()
-        rows = hidden.reshape(-1, self.hidden)
-        kernel, bias = self._output_kernel(), jnp.asarray(self.output_bias)
-        losses = token_losses(rows, kernel, bias, targets, self.bfloat16)
+        rows = hidden.reshape(-1, hidden.shape[2])
+        kernel, bias = self.output_layer()
+        losses = token_losses(rows, kernel, bias, targets)
         if label_smoothing:
             losses += label_smoothing * smoothing_term(rows, kernel, bias, targets)
         return losses.reshape(hidden.shape[:2]).transpose(order)
@@ -268,8 +378,9 @@ class Captioner(nn.Module):
     def search_tables(self) -> dict[str, Array | None]:
         """The collection "tables": `word_table`, and the output layer padded to whole blocks."""
         spare = (0, -self.vocabulary_size % WORD_BLOCK)
-        kernel = jnp.pad(self._output_kernel(), (spare, (0, _BIAS_COLUMNS)))
-        bias = jnp.pad(self.output_bias, spare, constant_values=IMPOSSIBLE)
+        kernel, bias = self.output_layer()
+        kernel = jnp.pad(kernel, (spare, (0, _BIAS_COLUMNS)))
+        bias = jnp.pad(bias, spare, constant_values=IMPOSSIBLE)
         return {"words": self.word_table(), "output": kernel.at[:, -_BIAS_COLUMNS].set(bias)}
 
     def search_logits(self, hidden: Float[Array, "batch beam hidden"]) -> Array:
@@ -279,6 +390,40 @@ class Captioner(nn.Module):
         return jnp.einsum("bkh,wh->bkw", jnp.concatenate([hidden, ones], axis=2), table)
 
 
-def shortlisted(tables: dict[str, Any], words: int) -> dict[str, Any]:
-    """The `search_tables` of an output layer that has only its first so many tokens."""
-    return tables | {"output": tables["output"][:words]}
+def build_model(
+    config: Config, vocabulary_size: int, special: SpecialTokens = SpecialTokens(), **fixed: Any
+) -> Captioner:
+    """The module of the config's `model.kind`. A pretrained one has further `fixed` fields."""
+    module = MODULES[config.model.kind]
+    own = {one.name for one in fields(module)}
+    values = {
+        x.name: getattr(config.model, x.name) for x in fields(config.model) if x.name != "kind"
+    }
+    if "language_count" in own:
+        values["language_count"] = 1 + len(config.data.more_targets)
+    if "source_vector" in own:
+        values["source_vector"] = bool(config.source_model)
+    elif config.source_model:
+        raise MmcapError(
+            f"a model of kind {config.model.kind} takes no source sentence from a source model. "
+            "Remove the key source_model."
+        )
+    return module(vocabulary_size=vocabulary_size, special=special, **values | fixed)
+
+
+def declared_inputs(config: Config) -> frozenset[str]:
+    """What the config's model reads, which does not depend on its vocabulary."""
+    return build_model(config, vocabulary_size=1).reads
+
+
+def initial_params(model: Captioner, widths: Mapping[str, int], key: jax.Array) -> Params:
+    """Initialise a model whose inputs have these widths."""
+    tokens = jnp.zeros((1, 1), jnp.int32)
+    batch = {"tokens": tokens, "source": tokens, "language": tokens[0], "object_count": tokens[0]}
+    batch |= {"object_labels": tokens, "object_scores": jnp.zeros((1, 1))}
+    batch["object_boxes"] = jnp.zeros((1, 1, 4))
+    for name in widths.keys() & {"image", "source_vector"}:
+        batch[name] = jnp.zeros((1, widths[name]))
+    if "objects" in widths:
+        batch["objects"] = jnp.zeros((1, 1, widths["objects"]))
+    return model.init({"params": key}, batch)["params"]

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from mmcap.config.models import ElliottConfig
-from mmcap.models.base import Attention, Captioner, Memory, State
-from mmcap.models.inputs import Inputs, batch_size, require
+from mmcap.config.keys import ElliottConfig
+from mmcap.models.base import Attention, Captioner, Inputs, Memory, State, batch_size, require
 from mmcap.models.layers import RnnLayer, glorot
 from mmcap.models.registry import register
 
@@ -52,8 +51,7 @@ class Elliott(Captioner):
         self.project_image = self.linear()
         self.project_source_vector = self.linear()
         self.rnn = [
-            RnnLayer(self.hidden, self.cell, bfloat16=self.bfloat16, name=f"layers_{depth}")
-            for depth in range(self.layers)
+            RnnLayer(self.hidden, self.cell, name=f"layers_{depth}") for depth in range(self.layers)
         ]
         shape = (self.layers, 2 if self.cell == "lstm" else 1, self.hidden)
         self.initial_state = self.param("initial_state", nn.initializers.zeros, shape)

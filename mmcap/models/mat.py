@@ -1,7 +1,7 @@
 """Liu et al. (2017), "MAT: A Multimodal Attentive Translator for Image Captioning".
 
 Equation numbers are those of https://arxiv.org/abs/1702.05658. The LSTM (eq. 8-13) stands in
-`cells.py`, and the embedding (eq. 7) and the loss (eq. 1, 2 and 19) in `base.py`.
+`layers.py`, and the embedding (eq. 7) and the loss (eq. 1, 2 and 19) in `base.py`.
 """
 
 from dataclasses import KW_ONLY
@@ -11,11 +11,9 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from mmcap.config.models import MatConfig
-from mmcap.kernels.sharding import take_steps
-from mmcap.models.base import Attention, Captioner, Memory, State
-from mmcap.models.inputs import Inputs, require
-from mmcap.models.layers import RnnLayer, glorot
+from mmcap.config.keys import MatConfig
+from mmcap.models.base import Attention, Captioner, Inputs, Memory, State, require
+from mmcap.models.layers import RnnLayer, glorot, take_steps
 from mmcap.models.registry import register
 
 Queries = Float[Array, "batch queries hidden"]  # a query for each step, or for each hypothesis
@@ -64,10 +62,8 @@ class Mat(Captioner):
         self.embedding = self.param("embedding", nn.initializers.normal(0.1), shape)
         self.project_item = self.linear()  # W_E
         self.project_image = self.linear()  # only for an image vector of another width
-        self.decoder = RnnLayer(self.hidden, bfloat16=self.bfloat16)
-        self.encoder = (
-            self.decoder if self.shared_lstm else RnnLayer(self.hidden, bfloat16=self.bfloat16)
-        )
+        self.decoder = RnnLayer(self.hidden)
+        self.encoder = self.decoder if self.shared_lstm else RnnLayer(self.hidden)
         if self.attention:
             self.key = self.linear()  # W_H
             self.query = self.linear()  # W_D

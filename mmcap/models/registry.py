@@ -1,21 +1,23 @@
-"""The table from a config's `model.kind` to its module. Only this file depends on the kind."""
+"""Registering a model under a `model.kind`, and what the commands ask about a registered one."""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 
-from mmcap.base.errors import MmcapError, some
-from mmcap.config.keys import Config
-from mmcap.config.models import KINDS, ModelConfig
-from mmcap.models.base import Captioner, Params
+from mmcap.config.keys import KINDS, ModelConfig
+from mmcap.io.errors import MmcapError, some
+from mmcap.models.base import MODULES, Captioner, initial_params
 
 M = TypeVar("M", bound=type[Captioner])
 
-_MODULES: dict[str, type[Captioner]] = {}
+# The fields that `build_model` and Flax fill in, which are no `model.*` keys.
+_DERIVED = {"vocabulary_size", "special", "language_count", "source_vector", "parent", "name"}
+_PUBLISHED = {"sizes", "vocabulary", "prompts"}  # and those that a pretrained model's base gives
 
 
 def _full_name(cls: type) -> str:
@@ -33,9 +35,9 @@ def _check(config_class: type[ModelConfig], module: Any) -> None:
             f"give {config_class.__name__}.kind a default in lower-case letters, digits and _."
         )
     # The same class may come again, as when a notebook's cell is run twice.
-    if kind in _MODULES and _full_name(_MODULES[kind]) != _full_name(module):
+    if kind in MODULES and _full_name(MODULES[kind]) != _full_name(module):
         raise MmcapError(
-            f"the model kind {kind!r} is taken by {_full_name(_MODULES[kind])}. Give "
+            f"the model kind {kind!r} is taken by {_full_name(MODULES[kind])}. Give "
             f"{module.__name__} a config class with a `kind` of its own."
         )
     own = {one.name for one in fields(module)}
@@ -66,41 +68,53 @@ def register(config_class: type[ModelConfig]) -> Callable[[M], M]:
     def decorate(module: M) -> M:
         _check(config_class, module)
         module.config_class = config_class
-        KINDS[config_class.kind], _MODULES[config_class.kind] = config_class, module
+        KINDS[config_class.kind], MODULES[config_class.kind] = config_class, module
         return module
 
     return decorate
 
 
-def build_model(config: Config, vocabulary_size: int) -> Captioner:
-    module = _MODULES[config.model.kind]
-    own = {one.name for one in fields(module)}
-    values = {
-        x.name: getattr(config.model, x.name) for x in fields(config.model) if x.name != "kind"
-    }
-    if "language_count" in own:
-        values["language_count"] = 1 + len(config.data.more_targets)
-    if "source_vector" in own:
-        values["source_vector"] = bool(config.source_model)
-    elif config.source_model:
+def is_plugin(module: Captioner) -> bool:
+    return not type(module).__module__.startswith("mmcap.")
+
+
+def config_of(module: Captioner) -> ModelConfig:
+    """The `model.*` keys from which `build_model` makes this module again."""
+    name, config_class = type(module).__name__, module.config_class
+    if type(module) is Captioner or "config_class" not in vars(type(module)):
         raise MmcapError(
-            f"a model of kind {config.model.kind} takes no source sentence from a source model. "
-            "Remove the key source_model."
+            f"{name} is not registered, so a run could not name it. Decorate its class with "
+            "@mmcap.models.register(YourConfig)."
         )
-    return module(vocabulary_size=vocabulary_size, **values)
+    keys = {one.name for one in fields(config_class)} - {"kind"}
+    known = {*keys, *_DERIVED, "bfloat16", *(_PUBLISHED if "lora_rank" in keys else ())}
+    others = [one for one in fields(module) if one.name not in known]
+    if lost := [one.name for one in others if getattr(module, one.name) != one.default]:
+        raise MmcapError(
+            f"a run could not store the {some(lost)} of this {name}. Give "
+            f"{config_class.__name__} a field of the same name."
+        )
+    return config_class(**{key: getattr(module, key) for key in keys})
 
 
-def declared_inputs(config: Config) -> frozenset[str]:
-    """What the config's model reads, which does not depend on its vocabulary."""
-    return build_model(config, vocabulary_size=1).reads
+def named_axes(module: Captioner, widths: Mapping[str, int]) -> dict[str, dict[int, str]]:
+    """The axes that run over the "tokens" or the "languages", by the path of their parameter.
 
+    They are the axes that grow by one when the model gets one more token or language.
+    """
 
-def initial_params(model: Captioner, widths: Mapping[str, int], key: jax.Array) -> Params:
-    """Initialise a model whose inputs have these widths."""
-    tokens = jnp.zeros((1, 1), jnp.int32)
-    batch = {"tokens": tokens, "source": tokens, "language": tokens[0], "object_count": tokens[0]}
-    for name in widths.keys() & {"image", "source_vector"}:
-        batch[name] = jnp.zeros((1, widths[name]))
-    if "objects" in widths:
-        batch["objects"] = jnp.zeros((1, 1, widths["objects"]))
-    return model.init({"params": key}, batch)["params"]
+    def shapes(**changes: Any) -> dict[str, Any]:
+        initialise = partial(initial_params, module.clone(**changes), widths)
+        return flatten_dict(jax.eval_shape(initialise, jax.random.key(0)), sep="/")
+
+    before, found = shapes(), dict[str, dict[int, str]]()
+    for name, field in (("tokens", "vocabulary_size"), ("languages", "language_count")):
+        if field not in {one.name for one in fields(module)}:
+            continue
+        count = getattr(module, field)
+        after = shapes(**{field: count + 1})
+        for path in before.keys() & after.keys():
+            for axis, sizes in enumerate(zip(before[path].shape, after[path].shape, strict=True)):
+                if sizes == (count, count + 1):
+                    found.setdefault(path, {})[axis] = name
+    return found

@@ -17,14 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mmcap.config.models import TransformerConfig
-from mmcap.kernels.cache import Entries, InPlace, Origins, on_written_steps, own_columns, write_step
-from mmcap.models.base import Attention, Memory, State
-from mmcap.models.blocks import CrossAttention, FeedForward, softmax_over
-from mmcap.models.inputs import Inputs
+from mmcap.config.keys import TransformerConfig
+from mmcap.kernels.cache import Entries, InPlace, Origins, on_written_steps, opened, write_step
+from mmcap.models.base import Attention, Inputs, Memory, State
+from mmcap.models.layers import CrossAttention, FeedForward, softmax_over
 from mmcap.models.registry import register
-from mmcap.models.translator import Items, Translator
-from mmcap.text.vocabulary import PAD
+from mmcap.models.translator import EncoderDecoder, Items
 
 
 def sinusoids(positions: Int[Array, "*shape"], hidden: int) -> Float[Array, "*shape hidden"]:
@@ -66,7 +64,7 @@ class SelfAttention(CrossAttention):
 
 
 @register(TransformerConfig)
-class Transformer(Translator):
+class Transformer(EncoderDecoder):
     """An encoder-decoder Transformer. It has the fields, inputs and tasks of `Translator`.
 
     Attributes:
@@ -88,18 +86,19 @@ class Transformer(Translator):
     def cache_width(self) -> int:
         return 2 * self.layers * self.hidden
 
-    def _set_up_layers(self) -> None:
-        hidden, heads, layers, bfloat16 = self.hidden, self.heads, range(self.layers), self.bfloat16
-        self.encoder_attention = [SelfAttention(hidden, heads, bfloat16) for _ in layers]
-        self.encoder_feed_forward = [FeedForward(bfloat16, self.feed_forward) for _ in layers]
-        self.decoder_attention = [SelfAttention(hidden, heads, bfloat16) for _ in layers]
-        self.decoder_feed_forward = [FeedForward(bfloat16, self.feed_forward) for _ in layers]
+    def setup(self) -> None:
+        super().setup()
+        hidden, heads, layers = self.hidden, self.heads, range(self.layers)
+        self.encoder_attention = [SelfAttention(hidden, heads) for _ in layers]
+        self.encoder_feed_forward = [FeedForward(self.feed_forward) for _ in layers]
+        self.decoder_attention = [SelfAttention(hidden, heads) for _ in layers]
+        self.decoder_feed_forward = [FeedForward(self.feed_forward) for _ in layers]
 
     def _placed(self, tokens: Int[Array, "batch steps"]) -> Float[Array, "batch steps hidden"]:
         return self._scaled(tokens) + sinusoids(jnp.arange(tokens.shape[1])[None], self.hidden)
 
     def _words(self, source: Int[Array, "batch items"], train: bool) -> Items:
-        x, present = self.drop(self._placed(source), train), source != PAD
+        x, present = self.drop(self._placed(source), train), source != self.special.pad
         for depth in range(self.layers):
             x += self.drop(self.encoder_attention[depth].over(x, present[:, None]), train)
             x += self.drop(self.encoder_feed_forward[depth](x), train)
@@ -146,12 +145,7 @@ class Transformer(Translator):
         tokens: Int[Array, "batch beam"],
         position: Int[Array, " batch"],
     ) -> tuple[Float[Array, "batch beam hidden"], State]:
-        in_place = isinstance(state[0], InPlace)
-        caches = list(state[0].arrays if in_place else state)
-        origins = own_columns(caches[0])
-        if in_place:
-            is_earlier = jnp.arange(origins.shape[2])[None, None] < position[:, None, None]
-            origins = jnp.where(is_earlier, state[1], origins)
+        caches, origins, in_place = opened(state, position)
         x = self._scaled(tokens) + (sinusoids(position, self.hidden) + memory["language"])[:, None]
         for depth, attention in enumerate(self.decoder_attention):
             change, caches[depth] = attention.step(x, caches[depth], origins, position)

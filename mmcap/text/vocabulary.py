@@ -1,18 +1,25 @@
-"""The map between words and token ids."""
+"""The maps between text and token ids, by words or by subword pieces."""
 
 import operator
+import re
 import reprlib
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
+from io import BytesIO
 from itertools import chain
 from typing import Any, NamedTuple
 
-from mmcap.base.arguments import checked
-from mmcap.base.errors import MmcapError, some
-from mmcap.text.tokenizer import PTB, Tokenizer
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
-SPECIALS = ("<pad>", "<bos>", "<eos>", "<unk>")
-PAD, BOS, EOS, UNK = range(len(SPECIALS))
+from mmcap.io import limits
+from mmcap.io.errors import MmcapError, some
+from mmcap.io.validation import checked
+from mmcap.text.tokenizer import PTB, Tokenizer, lower, tokenizer_for
+
+UNKNOWN = "<unk>"
+SPECIALS = ("<pad>", "<bos>", "<eos>", UNKNOWN)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 class SpecialTokens(NamedTuple):
@@ -22,24 +29,15 @@ class SpecialTokens(NamedTuple):
     SpecialTokens(pad=0, bos=1, eos=2, unk=3)
     """
 
-    pad: int = PAD
-    bos: int = BOS
-    eos: int = EOS
-    unk: int = UNK
+    pad: int = 0
+    bos: int = 1
+    eos: int = 2
+    unk: int = 3
 
     @property
     def never_written(self) -> tuple[int, ...]:
         """The ids of `pad`, `bos` and `unk`, except any that is also the id of `eos`."""
         return tuple(token for token in (self.pad, self.bos, self.unk) if token != self.eos)
-
-
-def before_end(ids: Iterable[int]) -> list[int]:
-    """The ids before the first end-of-sentence or padding token."""
-    row = list(ids)
-    for end in (EOS, PAD):
-        if end in row:
-            row = row[: row.index(end)]
-    return row
 
 
 def _integers(ids: Any) -> list[int]:
@@ -71,13 +69,14 @@ def check_caption(caption: object) -> None:
 
 
 class Vocabulary:
-    """Turns text into token ids and back. The four special tokens come first, then the words.
+    """Turns text into token ids and back.
 
     Args:
-        words: The distinct words, without the special tokens. The first gets the id 4.
+        words: The distinct words, which take the ids that the special tokens leave free, in order.
         drop_unknown: Whether `encode` leaves out a word that is not in the vocabulary. Otherwise
             the word becomes `<unk>`.
         tokenizer: Splits text into words, and joins them again. The default is `ptb`.
+        special: Four distinct ids for the special tokens. By default they come first.
 
     Attributes:
         tokens: The text of every token, indexed by its id.
@@ -87,22 +86,30 @@ class Vocabulary:
     >>> vocabulary = Vocabulary(["a", "dog"], drop_unknown=False)
     >>> vocabulary.tokens
     ('<pad>', '<bos>', '<eos>', '<unk>', 'a', 'dog')
-    >>> vocabulary.tokens[vocabulary.special.eos]
-    '<eos>'
+    >>> Vocabulary(["a", "dog"], False, special=SpecialTokens(pad=5, bos=4, eos=0, unk=2)).tokens
+    ('<eos>', 'a', '<unk>', 'dog', '<bos>', '<pad>')
     """
-
-    special = SpecialTokens()
 
     @checked
     def __init__(
-        self, words: Sequence[str], drop_unknown: bool, tokenizer: Tokenizer = PTB
+        self,
+        words: Sequence[str],
+        drop_unknown: bool,
+        tokenizer: Tokenizer = PTB,
+        special: SpecialTokens = SpecialTokens(),
     ) -> None:
         _refuse_one_string("words", words)
         self.words = tuple(words)
         self.drop_unknown = drop_unknown
         self.tokenizer = tokenizer
-        self.tokens = SPECIALS + self.words
-        self._ids = {word: number for number, word in enumerate(self.words, len(SPECIALS))}
+        self.special = special
+        size = len(self.words) + len(special)
+        free = [number for number in range(size) if number not in special]
+        if len(free) != len(self.words):
+            raise MmcapError(f"special must be four distinct ids below {size}, not {special}.")
+        spellings = dict(zip([*special, *free], [*SPECIALS, *self.words], strict=True))
+        self.tokens = tuple(spellings[number] for number in range(size))
+        self._ids = dict(zip(self.words, free, strict=True))
         if len(self._ids) < len(self.words):
             repeated = [word for word, count in Counter(self.words).items() if count > 1]
             raise MmcapError(f"the vocabulary lists {some(repeated)} more than once.")
@@ -115,6 +122,7 @@ class Vocabulary:
         drop_unknown: bool,
         known: Sequence[str] = (),
         tokenizer: Tokenizer = PTB,
+        special: SpecialTokens = SpecialTokens(),
     ) -> "Vocabulary":
         """Make the vocabulary of some captions, with the most frequent word first.
 
@@ -124,6 +132,7 @@ class Vocabulary:
             drop_unknown: As for the constructor.
             known: Words that come first and keep their order, such as an earlier model's.
             tokenizer: As for the constructor.
+            special: As for the constructor.
 
         >>> Vocabulary.build(["A dog.", "A cat.", "A dog runs."], 2, drop_unknown=False).words
         ('a', 'dog')
@@ -133,7 +142,7 @@ class Vocabulary:
         counts = Counter(chain.from_iterable(map(tokenizer.tokenize, captions)))
         words = [word for word, n in counts.items() if n >= min_count and word not in SPECIALS]
         words.sort(key=lambda word: (-counts[word], word))
-        return Vocabulary(list(dict.fromkeys([*known, *words])), drop_unknown, tokenizer)
+        return Vocabulary(list(dict.fromkeys([*known, *words])), drop_unknown, tokenizer, special)
 
     def __len__(self) -> int:
         """The number of tokens, including the special ones.
@@ -153,12 +162,17 @@ class Vocabulary:
         [4, 3, 5, 2]
         """
         check_caption(caption)
-        ids = (self._ids.get(word, UNK) for word in self.tokenizer.tokenize(caption))
-        return [number for number in ids if number != UNK or not self.drop_unknown] + [EOS]
+        words = self.tokenizer.tokenize(caption)
+        if self.drop_unknown:
+            words = [word for word in words if word in self._ids]
+        return [self._ids.get(word, self.special.unk) for word in words] + [self.special.eos]
 
     def _sentence(self, ids: Iterable[int]) -> list[int]:
         """The ids before the sentence's end, checked to be in the vocabulary."""
-        row, size = before_end(_integers(ids)), len(self.tokens)
+        row, size = _integers(ids), len(self.tokens)
+        for end in (self.special.eos, self.special.pad):
+            if end in row:
+                row = row[: row.index(end)]
         if row and (min(row) < 0 or max(row) >= size):
             wrong = next(number for number in row if not 0 <= number < size)
             raise MmcapError(
@@ -193,3 +207,102 @@ class Vocabulary:
     def word_places(self, ids: Sequence[int]) -> list[int]:
         """For each token of the sentence, the index in `decode_words` of the word it is part of."""
         return list(range(len(self._sentence(ids))))
+
+    # A vocabulary that was not learnt from the data may lack characters, and then overrides these.
+
+    def completed(self, translation: str, lang: str, source: str, source_lang: str) -> str:
+        return translation
+
+    def check_letters(self, sentences: Sequence[str], lang: str, is_written: bool) -> None:
+        pass
+
+
+# Some corpora come tokenised, as in "a man 's dog ." A model should not learn those spaces.
+_LOOSE_SPACE = re.compile(r" (?=(?:[.,]|'s|n't)(?: |$))")
+
+
+def _clean(text: str, lowercase: bool, lang: str) -> str:
+    text = _LOOSE_SPACE.sub("", " ".join(unicodedata.normalize("NFC", text).split()))
+    return lower(text, lang) if lowercase else text
+
+
+class Subwords(Vocabulary):
+    """A vocabulary of sentencepiece's subwords, which keep case and punctuation.
+
+    A character that no piece covers is spelt in bytes, so any word can be written.
+
+    Args:
+        model: A serialised sentencepiece model.
+        lowercase: Whether text is lower-cased before it is split.
+        lang: The language by whose rules it is lower-cased. Without one, Unicode's general rules
+            apply.
+    """
+
+    def __init__(self, model: bytes, lowercase: bool, lang: str = "") -> None:
+        self.model, self.lowercase, self._lang = model, lowercase, lang
+        self._pieces = pieces = SentencePieceProcessor(model_proto=model)
+        special = SpecialTokens(pieces.pad_id(), pieces.bos_id(), pieces.eos_id(), pieces.unk_id())
+        words = pieces.id_to_piece([token for token in range(len(pieces)) if token not in special])
+        tokenizer = tokenizer_for(None, lang) if lang else PTB  # for callers that count words
+        super().__init__(words, drop_unknown=False, tokenizer=tokenizer, special=special)
+
+    @classmethod
+    def learn(
+        cls, captions: Iterable[str], size: int, lowercase: bool, lang: str = ""
+    ) -> "Subwords":
+        """Learn a byte-pair encoding of `size` tokens, or of fewer if the captions have no more."""
+        model = BytesIO()
+        try:
+            SentencePieceTrainer.train(
+                sentence_iterator=(_clean(text, lowercase, lang) for text in captions),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=size,
+                hard_vocab_limit=False,
+                byte_fallback=True,
+                character_coverage=0.9999,
+                normalization_rule_name="identity",
+                max_sentence_length=4 * limits.CAPTION,
+                **{f"{name}_id": token for name, token in SpecialTokens()._asdict().items()},
+                unk_surface=f" {UNKNOWN}",
+                num_threads=1,
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError) as error:
+            least = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
+            cause = f"their bytes and letters alone are {least[1]}. Raise it" if least else error
+            raise MmcapError(
+                f"data.subwords={size} does not suit these captions: {cause}."
+            ) from error
+        return cls(model.getvalue(), lowercase, lang)
+
+    def __contains__(self, word: object) -> bool:
+        return True
+
+    def bytes_of(self, token: int) -> bytes:
+        """The UTF-8 that a token adds to the text, which may be only a part of a character."""
+        if self._pieces.is_byte(token):
+            return bytes.fromhex(self.tokens[token][3:-1])
+        return self.tokens[token].replace("▁", " ").encode()
+
+    def encode(self, caption: str) -> list[int]:
+        """Turn one caption into token ids. The text "<unk>", a masked word, becomes one token."""
+        check_caption(caption)
+        first, *rest = self._pieces.encode(
+            _clean(caption, self.lowercase, self._lang).split(UNKNOWN), num_threads=1
+        )
+        rest = [number for part in rest for number in (self.special.unk, *part)]
+        return [*first, *rest, self.special.eos]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Turn token ids into one line of text, as `Vocabulary.decode` does."""
+        return " ".join(self.decode_words(ids))
+
+    def decode_words(self, ids: Iterable[int]) -> list[str]:
+        """The decoded text, split at its spaces and at any control characters that bytes spell."""
+        return _CONTROL.sub(" ", self._pieces.decode(self._sentence(ids))).split()
+
+    def word_places(self, ids: Sequence[int]) -> list[int]:
+        """For each token of the sentence, the index in `decode_words` of the word it is part of."""
+        row = self._sentence(ids)
+        return [max(1, len(self.decode_words(row[:end]))) - 1 for end in range(1, len(row) + 1)]

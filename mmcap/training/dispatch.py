@@ -1,12 +1,14 @@
-"""Many training steps in one dispatch, with the features on the device or streamed to it.
+"""The one feed of training steps to the device.
 
-A step of these models takes an accelerator less time than Python needs to start it. So the host
-prepares a chunk of steps at once, in which features are row numbers, and one program runs them all.
+The host prepares a chunk of steps at once, in which features are row numbers, and one program runs
+them all. An accelerator gets many steps at a time, since a step takes it less time than Python
+needs to start one. Its features stay on it if they fit, and are otherwise streamed with each chunk.
 """
 
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,19 +16,17 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mmcap.base import devices, hosts
-from mmcap.base.console import note, warn
-from mmcap.base.errors import MmcapError
-from mmcap.config.effects import for_step
-from mmcap.config.keys import TrainConfig
-from mmcap.data.batches import ARRAYS, Arrays, reciprocal
+from mmcap.config.keys import TrainConfig, for_step
+from mmcap.data.batches import ARRAYS, FEATURES, Arrays, reciprocal
 from mmcap.data.feed import Feed, Layout
+from mmcap.data.rows import Table, tables_of
 from mmcap.data.stream import open_stream, prefetched
-from mmcap.data.tables import Table, tables_of
-from mmcap.data.task import FEATURES
-from mmcap.models.base import Captioner
+from mmcap.distributed import devices, hosts
+from mmcap.io.console import note, warn
+from mmcap.io.errors import MmcapError
+from mmcap.models.base import Captioner, Params
 from mmcap.training.step import Settings, TrainState, make_update
-from mmcap.training.trainer import Trainer, Update, keep_one_queued, stacked
+from mmcap.training.trainer import Trainer
 
 RESIDENT_STEPS = 50
 _MOST_STREAMED_STEPS, _STREAMED_BYTES = 16, 32 << 20  # of one chunk
@@ -42,9 +42,29 @@ class Schedule(NamedTuple):
     learning_rates: Float[np.ndarray, "*seeds steps"]
     factor: Any  # by which the features are multiplied
     tables: Mapping[str, Array]  # the resident features, if any
+    base: Params = None  # the frozen weights of a pretrained model
 
 
-def _batch(layout: Layout, rows: Arrays, tables: Mapping[str, Array], factor: Array) -> Any:
+class Update(NamedTuple):
+    """One dispatch, on which the device may still be working."""
+
+    state: TrainState
+    steps: int
+    counts: Sequence[dict[str, float]]  # what it adds to each trainer's totals on this host
+
+
+def stacked(trees: Sequence[Any], seeds: int, axis: int = 0) -> Any:
+    """The trainers' trees as one, for a program that has room for this many seeds.
+
+    The first trainer fills the places of seeds that have stopped, so the program stays the same.
+    """
+    if seeds == 1:
+        return trees[0]
+    spare = [trees[0]] * (seeds - len(trees))
+    return jax.tree.map(lambda *xs: np.stack(xs, axis), *trees, *spare)
+
+
+def _batch(layout: Layout, rows: Arrays, tables: Mapping[str, Array], factor: Any) -> Any:
     """The batch that `SplitInputs.read` would give for one step of a chunk."""
     widths = {"objects": layout.items - 1, "steps": layout.steps, "words": layout.steps}
     batch = {}
@@ -72,13 +92,15 @@ def make_steps(
 
     def run(state: TrainState, schedule: Schedule, chunk: Arrays) -> TrainState:
         def one(layout: Layout, state: TrainState, settings: Any, factor: Any, rows: Any) -> Any:
-            return update(state, settings, _batch(layout, rows, schedule.tables, factor))
+            return update(
+                state, settings, _batch(layout, rows, schedule.tables, factor), schedule.base
+            )
 
         branches: list[Any] = [partial(one, layout) for layout in layouts]
         if several_seeds:
             branches = [jax.vmap(branch, (0, 0, 0, 1)) for branch in branches]
 
-        def step(number: Array, state: TrainState) -> TrainState:
+        def step(number: Any, state: TrainState) -> TrainState:
             def take(array: Any, axis: int) -> Any:
                 return jax.lax.dynamic_index_in_dim(array, number, axis, keepdims=False)
 
@@ -87,6 +109,8 @@ def make_steps(
             layout = take(schedule.layouts, 0)
             return jax.lax.switch(layout, branches, state, settings, schedule.factor, rows)
 
+        if len(schedule.layouts) == 1:  # without a loop, XLA need not copy the state
+            return step(0, state)
         return jax.lax.fori_loop(0, schedule.steps, step, state)
 
     return devices.update_in_parallel(run)
@@ -117,25 +141,53 @@ def streamed_steps(feed: Feed, rows: int, tables: Mapping[str, Table]) -> int:
     return int(np.clip(_STREAMED_BYTES // max(1, rows * each), 1, _MOST_STREAMED_STEPS))
 
 
-class Dispatcher:
-    """Runs the chunks of these trainers, or of some of them, in one program."""
+def _sampled(
+    trainer: Trainer, state: TrainState, layout: Layout, chunk: Arrays, step: int
+) -> tuple[tuple[Layout], Arrays, list[dict[str, float]]]:
+    """Turn a chunk of one step's images into one of their weighted samples, already scaled."""
+    assert trainer.sampler is not None
+    rows, factor = {k: x[:, 0] for k, x in chunk.items()}, reciprocal(trainer.model.metadata.scale)
+    model, place = trainer.model_with(state.params), (trainer.place[0], step)
+    model = replace(model, network=model.module.for_training())
+    images = _batch(layout, rows, {}, factor)
+    batch, counts = trainer.sampler(model, images, trainer.feed.part_of(step), place)
+    layout = Layout(tuple(sorted(batch)), layout.items, max(layout.steps, batch["tokens"].shape[1]))
+    return (layout,), {name: x[:, None] for name, x in batch.items()}, [counts]
 
-    def __init__(self, trainers: Sequence[Trainer], seeds: int) -> None:
-        config, self._seeds = trainers[0].run.config.train, seeds
+
+class Dispatcher:
+    """Runs the steps of these trainers, or of some of them, in every epoch.
+
+    It has room for `seeds` trainers, however many are left, and so it compiles only once.
+    """
+
+    def __init__(self, trainers: Sequence[Trainer], seeds: int | None = None) -> None:
+        config, feed = trainers[0].model.config.train, trainers[0].feed
+        self.seeds = seeds or len(trainers)
         self._tables = tables_of(part for one in trainers for part in one.feed.stored)
-        self.resident = _is_resident(config.resident, self._tables)
+        if config.self_critical and (config.resident or (config.steps_per_dispatch or 1) > 1):
+            warn(
+                "self-critical training scores each step's samples on the host, so it ignores "
+                "train.resident and train.steps_per_dispatch."
+            )
+        self.resident = not config.self_critical and _is_resident(config.resident, self._tables)
         self._on_device: dict[str, Array] = {}
         if self.resident:
             self._on_device = {name: devices.upload(x) for name, x in self._tables.items()}
-        rows = seeds * math.ceil(config.batch_size / jax.process_count())
-        usual = streamed_steps(trainers[0].feed, rows, self._tables)
-        self.steps = config.steps_per_dispatch or (RESIDENT_STEPS if self.resident else usual)
-        self.steps = min(self.steps, len(trainers[0].feed))
+            usual = RESIDENT_STEPS
+        elif devices.on_cpu():  # there, a step outlasts its dispatch a hundred times
+            usual = 1
+        else:
+            rows = self.seeds * math.ceil(config.batch_size / jax.process_count())
+            usual = streamed_steps(feed, rows, self._tables)
+        self.steps = (
+            1 if config.self_critical else min(config.steps_per_dispatch or usual, len(feed))
+        )
 
     def _chunks(
         self, trainers: Sequence[Trainer], starts: range
-    ) -> tuple[np.ndarray, Generator[tuple[Any, list[int]], None, None]]:
-        """Every step's layout, and each chunk on the device with each trainer's tokens in it."""
+    ) -> tuple[np.ndarray, Generator[tuple[Any, list[dict[str, float]]], None, None]]:
+        """Every step's layout, and each chunk on the device with each trainer's counts."""
         epoch, _ = trainers[0].place
         plans = [one.feed.chunks(epoch, self._tables) for one in trainers]
         streamed = {} if self.resident else self._tables
@@ -143,17 +195,21 @@ class Dispatcher:
         def build(number: int) -> Arrays:
             # The last chunk is filled up with steps that are not run.
             steps = np.minimum(starts[number] + np.arange(self.steps), starts.stop - 1)
-            chunk = stacked([locate(steps) for _, locate in plans], self._seeds, axis=1)
+            chunk = stacked([locate(steps) for _, locate in plans], self.seeds, axis=1)
             return chunk | {name: table[chunk[name]] for name, table in streamed.items()}
 
-        def to_device(start: int, chunk: Arrays) -> tuple[Any, list[int]]:
-            weights = chunk["weights"] if self._seeds > 1 else chunk["weights"][:, None]
+        def to_device(start: int, chunk: Arrays) -> tuple[Any, list[dict[str, float]]]:
+            if trainers[0].sampler:  # which needs the chunk on the host
+                return chunk, []
+            weights = chunk["weights"] if self.seeds > 1 else chunk["weights"][:, None]
             real = weights[:, : len(trainers), : starts.stop - start] != 0
             tokens = [int(np.count_nonzero(real[:, seed])) for seed in range(len(trainers))]
-            return devices.shard(chunk), tokens
+            return devices.shard(chunk), [{"tokens": own} for own in tokens]
 
+        # Loading TensorFlow takes seconds, which only long chunks of features repay.
+        is_plain = self.resident or self.steps == 1
         stream = open_stream(
-            "plain" if self.resident else trainers[0].run.config.train.loader,
+            "plain" if is_plain else trainers[0].model.config.train.loader,
             {name: table.dtype for name, table in streamed.items()},
         )
         return plans[0][0], prefetched(map(to_device, starts, stream(build, len(starts))))
@@ -162,44 +218,30 @@ class Dispatcher:
         self, trainers: Sequence[Trainer], state: TrainState
     ) -> Generator[Update, None, None]:
         """Run the rest of the epoch, and yield after each dispatch."""
-        (_, first), run, feed = trainers[0].place, trainers[0].run, trainers[0].feed
-        update = make_steps(run.model, for_step(run.config.train), self._seeds > 1, feed.layouts)
+        (_, first), model, feed = trainers[0].place, trainers[0].model, trainers[0].feed
+        program = partial(make_steps, model.module, for_step(model.config.train), self.seeds > 1)
         starts = range(first, len(feed), self.steps)
-        layouts, chunks = self._chunks(trainers, starts)
-        layouts = np.pad(layouts, (0, self.steps))
-        seeds = stacked([np.uint32(one.run.config.seed) for one in trainers], self._seeds)
-        factors = stacked([reciprocal(one.run.metadata.scale) for one in trainers], self._seeds)
-        rates = [np.pad(one.learning_rates(), (0, self.steps)) for one in trainers]
-        learning_rates, previous = stacked(rates, self._seeds), None
+        places, chunks = self._chunks(trainers, starts)
+        places = np.pad(places, (0, self.steps))
+        seeds = stacked([np.uint32(one.model.config.seed) for one in trainers], self.seeds)
+        factors = stacked([reciprocal(one.model.metadata.scale) for one in trainers], self.seeds)
+        rates = stacked([np.pad(x.learning_rates(), (0, self.steps)) for x in trainers], self.seeds)
+        previous, base = None, model.base and model.base.params
         with closing(chunks):
-            for start, (chunk, tokens) in zip(starts, chunks, strict=True):
+            for start, (chunk, counts) in zip(starts, chunks, strict=True):
                 count, own = min(self.steps, len(feed) - start), slice(start, start + self.steps)
+                layouts, chosen, factor = feed.layouts, places[own], factors
+                if self.steps == 1:  # its layout is known, so its program needs no other
+                    layouts, chosen = (layouts[places[start]],), np.zeros(1, np.int32)
+                if trainers[0].sampler:
+                    layouts, chunk, counts = _sampled(trainers[0], state, layouts[0], chunk, start)
+                    factor = np.float32(1)
                 schedule = Schedule(
-                    np.int32(count),
-                    layouts[own],
-                    seeds,
-                    learning_rates[..., own],
-                    factors,
-                    self._on_device,
+                    np.int32(count), chosen, seeds, rates[..., own], factor, self._on_device, base
                 )
-                state = update(state, schedule, chunk)
-                previous = keep_one_queued(previous, state)
-                yield Update(state, count, [{"tokens": own_tokens} for own_tokens in tokens])
-
-
-def dispatcher_for(trainers: Sequence[Trainer], seeds: int) -> Dispatcher | None:
-    """None if each step is to be dispatched alone, on a batch that the host has built.
-
-    That is the default on a CPU, where a step outlasts its dispatch a hundred times, and where
-    resident features would be a second copy in the same memory.
-    """
-    config = trainers[0].run.config.train
-    asked = config.resident or (config.steps_per_dispatch or 1) > 1
-    if config.self_critical:
-        if asked:
-            warn(
-                "self-critical training scores each step's samples on the host, so it ignores "
-                "train.resident and train.steps_per_dispatch."
-            )
-        return None
-    return Dispatcher(trainers, seeds) if asked or not devices.on_cpu() else None
+                state = program(layouts)(state, schedule, chunk)
+                # With one dispatch queued the device is never idle, few chunks wait in memory, and
+                # a signal is soon heard. The state itself is donated to the next dispatch.
+                jax.block_until_ready(previous)
+                previous = jax.numpy.copy(state.step)
+                yield Update(state, count, counts)

@@ -2,59 +2,85 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mmcap.base import devices, hosts
-from mmcap.base.console import progress_bar
-from mmcap.config.effects import for_step
-from mmcap.data.stream import prefetched
-from mmcap.runs.history import PartEpoch
-from mmcap.training.dispatch import dispatcher_for
-from mmcap.training.step import TrainState, make_step
-from mmcap.training.step_log import OnStep, StepLog
-from mmcap.training.trainer import Trainer, Update, keep_one_queued, stacked
+from mmcap.distributed import devices, hosts
+from mmcap.io.console import progress_bar
+from mmcap.runs.metadata import PartEpoch
+from mmcap.training.dispatch import Dispatcher, stacked
+from mmcap.training.step import TrainState
+from mmcap.training.trainer import Trainer
 
 _STEPS_BETWEEN_HOST_POLLS = 16  # asking the other hosts whether to stop empties the device's queue
 
 
-class Program:
-    """How these trainers' steps reach the device. It serves any of them, in every epoch.
+OnStep = Callable[[Trainer, dict[str, Any]], None]
 
-    It has room for `seeds` trainers, however many are left, and so it compiles only once.
-    """
 
-    def __init__(self, trainers: Sequence[Trainer], seeds: int | None = None) -> None:
-        self.seeds = seeds or len(trainers)
-        self.dispatcher = dispatcher_for(trainers, self.seeds)
+class _Mark(NamedTuple):
+    """The totals after some batches of an epoch, with a value for each trainer."""
 
-    def _step_by_step(
-        self, trainers: Sequence[Trainer], state: TrainState
-    ) -> Generator[Update, None, None]:
-        (epoch, first), run = trainers[0].place, trainers[0].run
-        update = make_step(run.model, for_step(run.config.train), self.seeds > 1)
-        steps = zip(*[one.feed.epoch(epoch, first) for one in trainers], strict=True)
-        previous = None
-        with closing(prefetched(steps)) as loaded:
-            for number, step in enumerate(loaded, first):
-                ready = [
-                    x.prepare(state.params, y, number) for x, y in zip(trainers, step, strict=True)
-                ]
-                batches, counts = zip(*ready, strict=True)
-                settings = stacked([one.settings(number) for one in trainers], self.seeds)
-                state = update(state, settings, stacked(batches, self.seeds, axis=1))
-                previous = keep_one_queued(previous, state)
-                yield Update(state, 1, counts)
+    batches: int
+    tokens: np.ndarray
+    losses: Any
+    gradient_norms: Any = None
 
-    def updates(
-        self, trainers: Sequence[Trainer], state: TrainState
-    ) -> Generator[Update, None, None]:
-        """Run the rest of the epoch, and yield after each dispatch."""
-        return (self.dispatcher or self._step_by_step)(trainers, state)
+
+class StepLog:
+    """Copies the totals on the device, and reads them once the next dispatch is under way."""
+
+    def __init__(self, trainers: Sequence[Trainer], on_step: OnStep) -> None:
+        self._trainers, self._on_step = trainers, on_step
+        self._every = trainers[0].model.config.train.log_every
+        self._epoch, batches = trainers[0].place
+        self._earlier_steps = int(trainers[0].state.step) - batches
+        losses = np.array([(one.progress.part or PartEpoch()).loss for one in trainers])
+        self._reported = _Mark(batches, np.zeros(len(trainers)), losses)
+        self._time = time.perf_counter()
+        self._waiting: _Mark | None = None
+
+    def _report(self) -> None:
+        if (mark := self._waiting) is None:
+            return
+        losses, norms = map(np.ravel, jax.device_get((mark.losses, mark.gradient_norms)))
+        before, now = self._reported, time.perf_counter()
+        for seed, trainer in enumerate(self._trainers):
+            tokens = float(mark.tokens[seed] - before.tokens[seed])
+            metrics = {
+                "epoch": self._epoch,
+                "step": self._earlier_steps + mark.batches,
+                "loss": (float(losses[seed]) - float(before.losses[seed])) / tokens,
+                "learning_rate": trainer.learning_rate(mark.batches - 1),
+                "gradient_norm": float(norms[seed]),
+                "tokens_per_second": tokens / (now - self._time),
+            }
+            self._on_step(trainer, metrics)
+        self._reported, self._time, self._waiting = mark._replace(losses=losses), now, None
+
+    def _mark(self, state: TrainState, batches: int, tokens: Sequence[float]) -> None:
+        # The next dispatch takes over the state's memory, so these have to be copies.
+        copies = jnp.copy(state.loss), jnp.copy(state.gradient_norm)
+        self._waiting = _Mark(batches, np.array(list(map(hosts.summed, tokens))), *copies)
+
+    def after_dispatch(self, state: TrainState, batches: int, tokens: Sequence[float]) -> None:
+        """`tokens` are those of this host since the log began, for each trainer."""
+        self._report()
+        last, step = (self._earlier_steps + n for n in (self._reported.batches, batches))
+        if step // self._every > last // self._every:
+            self._mark(state, batches, tokens)
+
+    def finish(self, state: TrainState, batches: int, tokens: Sequence[float]) -> None:
+        """Report the steps that are left."""
+        self._report()
+        if batches > self._reported.batches:
+            self._mark(state, batches, tokens)
+            self._report()
 
 
 def _unstacked(state: TrainState, seeds: int) -> list[TrainState]:
@@ -65,18 +91,21 @@ def _unstacked(state: TrainState, seeds: int) -> list[TrainState]:
     return list(map(devices.replicate, each))
 
 
-def _extended(part: PartEpoch, batches: int, loss: float, seconds: float, tally: Any) -> PartEpoch:
+def _extended(
+    part: PartEpoch, batches: int, state: TrainState, seconds: float, tally: Any
+) -> PartEpoch:
     """The part of an epoch after some more of it, with the tallies of all hosts."""
     added = {name: hosts.summed(value) for name, value in sorted(tally.items())}
     tokens = part.tokens + round(added.pop("tokens"))
+    added |= {f"{name}_loss": float(total) for name, total in state.auxiliary.items()}
     sums = {name: part.tallies.get(name, 0) + value for name, value in added.items()}
-    return PartEpoch(batches, tokens, loss, part.seconds + seconds, sums)
+    return PartEpoch(batches, tokens, float(state.loss), part.seconds + seconds, sums)
 
 
 def train_epoch(
     trainers: Sequence[Trainer],
     should_stop: Callable[[], bool] = lambda: False,
-    program: Program | None = None,
+    dispatcher: Dispatcher | None = None,
     on_step: OnStep | None = None,
 ) -> list[PartEpoch]:
     """Update the trainers' states to the end of their epoch, or until told to stop.
@@ -84,20 +113,24 @@ def train_epoch(
     They must be at the same step, and differ in their seed only. Self-critical training takes
     one trainer at a time. Either all hosts pass `on_step`, or none does.
     """
-    (epoch, batches), run = trainers[0].place, trainers[0].run
-    program = program or Program(trainers)
+    (epoch, batches), config = trainers[0].place, trainers[0].model.config
+    dispatcher = dispatcher or Dispatcher(trainers)
     log = StepLog(trainers, on_step) if on_step else None
     before = [one.progress.part or PartEpoch() for one in trainers]
     states = [
-        one.state._replace(loss=np.float32(part.loss), gradient_norm=np.float32(0) if log else None)
+        one.state._replace(
+            loss=np.float32(part.loss),
+            gradient_norm=np.float32(0) if log else None,
+            auxiliary=dict.fromkeys(one.auxiliary, np.float32(0)),
+        )
         for one, part in zip(trainers, before, strict=True)
     ]
-    state = devices.replicate(stacked(states, program.seeds))
+    state = devices.replicate(stacked(states, dispatcher.seeds))
     poll = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_HOST_POLLS
     tallies: list[Any] = [Counter() for _ in trainers]
     start = time.perf_counter()
-    with progress_bar() as bar, closing(program.updates(trainers, state)) as updates:
-        title = f"epoch {epoch}/{run.config.train.max_epochs}"
+    with progress_bar() as bar, closing(dispatcher(trainers, state)) as updates:
+        title = f"epoch {epoch}/{config.train.max_epochs}"
         task = bar.add_task(title, total=len(trainers[0].feed), completed=batches, rate="")
         for update in updates:
             state, batches = update.state, batches + update.steps
@@ -115,8 +148,8 @@ def train_epoch(
     if log:
         log.finish(state, batches, tokens)
     for one, own, part, tally in zip(
-        trainers, _unstacked(state, program.seeds), before, tallies, strict=False
+        trainers, _unstacked(state, dispatcher.seeds), before, tallies, strict=False
     ):
         one.state = own
-        done.append(_extended(part, batches, float(own.loss), seconds, tally))
+        done.append(_extended(part, batches, own, seconds, tally))
     return done

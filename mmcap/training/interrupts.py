@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from mmcap.base import hosts
+from mmcap.distributed import hosts
 
 
 class _Terminated(BaseException):

@@ -5,34 +5,41 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import jax
 
-from mmcap.base import devices, hosts
-from mmcap.base.console import note, warn
-from mmcap.base.errors import MmcapError
+from mmcap.data.feed import Feed
 from mmcap.data.store import Store
+from mmcap.distributed import devices, hosts
+from mmcap.inference.model import Model
+from mmcap.io.console import note, warn
+from mmcap.io.errors import MmcapError
+from mmcap.models import check, training_losses
+from mmcap.models.registry import is_plugin
 from mmcap.runs.checkpoints import Saved
-from mmcap.runs.history import PartEpoch, Progress, best_epoch
-from mmcap.runs.run import Run, Trained
+from mmcap.runs.metadata import PartEpoch, Progress, best_epoch
+from mmcap.runs.run import Run, write_metrics
 from mmcap.training import schedule
-from mmcap.training.callbacks import Callback
-from mmcap.training.epoch import Program, train_epoch
+from mmcap.training.callbacks import Callback, TensorBoard
+from mmcap.training.dispatch import Dispatcher
+from mmcap.training.epoch import train_epoch
 from mmcap.training.interrupts import deferred_interrupts
+from mmcap.training.keeping import rehearsal_data
 from mmcap.training.self_critical import ScstSampler
 from mmcap.training.step import TrainState, initial_state
 from mmcap.training.task_data import feed_for, training_data, validation_data
-from mmcap.training.tensorboard import TensorBoard
 from mmcap.training.trainer import Trainer
 from mmcap.training.validation import Validation
 
 
-def _state(run: Run, saved: Saved | None) -> TrainState:
-    state = initial_state(run)
+def _state(run: Run, model: Model, saved: Saved | None) -> TrainState:
+    state = initial_state(model)
     if saved is None:
         return state
-    run.check_params(saved.params)
+    if not model.fits(saved.params):
+        raise run.inconsistent()
     epochs, part = len(saved.progress.history), saved.progress.part
     place = f"after step {part.batches} of epoch {epochs + 1}" if part else f"after epoch {epochs}"
     if saved.step:
@@ -48,18 +55,23 @@ def _scores(line: dict[str, Any]) -> str:
     )
 
 
-def _report(line: dict[str, Any]) -> None:
+def _report(line: dict[str, Any], auxiliary: Sequence[str]) -> None:
+    sown = "".join(f"{name} {line[f'train_{name}_loss']:.3f}, " for name in auxiliary)
     name = "reward" if "train_reward" in line else "loss"
     note(
-        f"epoch {line['epoch']}: {name} {line[f'train_{name}']:.3f}, "
+        f"epoch {line['epoch']}: {name} {line[f'train_{name}']:.3f}, {sown}"
         f"{line['train_tokens'] / line['train_seconds']:,.0f} tokens/s; "
         f"validation {_scores(line)}{' (best)' if line['best'] else ''}"
     )
 
 
+class DivergedError(MmcapError):
+    """The loss or the perplexity is no longer finite."""
+
+
 def _check_finite(run: Run, epoch: int, value: float) -> None:
     if not math.isfinite(value):
-        raise MmcapError(
+        raise DivergedError(
             f"training diverged in epoch {epoch}; {run.path} keeps the epochs before it. "
             "Start a new run with a lower train.learning_rate, or with train.clip_norm."
         )
@@ -69,8 +81,8 @@ def _save(trainer: Trainer) -> None:
     run, state, progress = trainer.run, trainer.state, trainer.progress
     run.checkpoints.save(int(state.step), *state.stored, progress)
     if progress.part is None:
-        run.write_metrics(progress.history)
-        _report(progress.history[-1])
+        write_metrics(run.path, progress.history)
+        _report(progress.history[-1], trainer.auxiliary)
 
 
 class _Recorder:
@@ -103,7 +115,7 @@ class _Recorder:
         except MmcapError as error:
             warn(f"{error}, so the epochs are not compared with the starting weights.")
             return
-        scores, captions = self._validation.measure(Trained(run, params))
+        scores, captions = self._validation.measure(self._trainer.model_with(params))
         _check_finite(run, 0, scores["val_perplexity"])
         del scores["val_seconds"]
         self._start = {"epoch": 0, "step": 0, **scores, "best": True}
@@ -123,7 +135,11 @@ class _Recorder:
             "train_seconds": round(done.seconds, 3),
             **scores,
         }
-        if sums := done.tallies:
+        sums = done.tallies
+        for name in trainer.auxiliary:
+            captions = sums.get("samples", trainer.feed.examples)
+            line[f"train_{name}_loss"] = sums[f"{name}_loss"] / captions
+        if trainer.sampler:
             line["train_reward"] = 100 * sums["reward"] / sums["samples"]
             line["reward_seconds"] = round(sums["reward_seconds"], 3)
         if self._start and not history:
@@ -139,7 +155,7 @@ class _Recorder:
             trainer.progress = Progress(history, done)
             hosts.on_lead(_save, trainer)
             return
-        scores, captions = self._validation.measure(Trained(run, trainer.state.stored[0]))
+        scores, captions = self._validation.measure(trainer.model_with(trainer.state.stored[0]))
         _check_finite(run, len(history) + 1, scores["val_perplexity"])
         line = self._line(done, scores)
         trainer.progress = Progress([*history, line])
@@ -151,24 +167,41 @@ def _unfinished(trainers: Sequence[Trainer]) -> list[Trainer]:
     return [x for x in trainers if not schedule.is_finished(x.run.config.train, x.progress.history)]
 
 
+def _try_plugin(model: Model, feed: Feed) -> list[str]:
+    """Check a user's module on batches of each task. Return the names of its sown losses."""
+    if not is_plugin(model.module):
+        return []
+    names: set[str] = set()
+    for batch in feed.samples():
+        check(model.module, batch)
+        losses = partial(training_losses, model.module)
+        names |= jax.eval_shape(losses, model.weights, batch, jax.random.key(0)).auxiliary.keys()
+    return sorted(names)
+
+
 def _open(run: Run, saved: Saved | None, sets: Sequence[Store]) -> tuple[Trainer, Validation]:
     languages = " and ".join(run.config.targets)
-    note(f"{run.path}: writes {languages}, with {len(run.vocabulary):,} tokens")
+    model, cache = Model.of_run(run, None), run.path / "cache"
+    note(f"{run.path}: writes {languages}, with {len(model.vocabulary):,} tokens")
     parts = training_data(run.config, sets)
-    feed, validation = feed_for(run, parts), Validation(run, validation_data(run.config, sets))
+    parts += rehearsal_data(run.path, run.config, parts)
+    feed = feed_for(model, parts, cache)
+    validation = Validation(model, validation_data(run.config, sets), cache)
     if run.config.train.accumulate > len(feed):
         raise MmcapError(
             f"train.accumulate is {run.config.train.accumulate:,}, but an epoch has only "
             f"{len(feed):,} batches, so some epochs would make no update. Lower it."
         )
-    sampler = ScstSampler(run, parts) if run.config.train.self_critical else None
+    sampler = ScstSampler(model, parts) if run.config.train.self_critical else None
     progress = saved.progress if saved else Progress([])
-    return Trainer(run, feed, _state(run, saved), progress, sampler), validation
+    auxiliary, state = _try_plugin(model, feed), _state(run, model, saved)
+    return Trainer(run, model, feed, state, progress, sampler, auxiliary), validation
 
 
 def _train(recorders: dict[Trainer, _Recorder], seeds: int) -> None:
     trainers = list(recorders)
-    program, minutes = Program(trainers, seeds), trainers[0].run.config.train.checkpoint_minutes
+    dispatcher = Dispatcher(trainers, seeds)
+    minutes = trainers[0].run.config.train.checkpoint_minutes
     watched = hosts.largest(any(recorder.callbacks for recorder in recorders.values()))
 
     def on_step(trainer: Trainer, metrics: dict[str, Any]) -> None:
@@ -185,7 +218,7 @@ def _train(recorders: dict[Trainer, _Recorder], seeds: int) -> None:
             earliest = min(trainer.place for trainer in trainers)
             group = [trainer for trainer in trainers if trainer.place == earliest]
             saved_at = time.monotonic()
-            parts = train_epoch(group, should_save, program, on_step if watched else None)
+            parts = train_epoch(group, should_save, dispatcher, on_step if watched else None)
             for trainer, done in zip(group, parts, strict=True):
                 recorders[trainer].record(done)
         for trainer in trainers:
@@ -200,13 +233,13 @@ def fit(runs: Sequence[Run], sets: Sequence[Store], callbacks: Sequence[Callback
 
     Several runs, which may differ in their seed only, train in one program.
     """
-    is_lead, recorders = jax.process_index() == 0, {}
+    is_lead, recorders = hosts.is_lead(), {}
     callbacks = list(callbacks) if is_lead else []
     with ExitStack() as writers:
         for run in runs:
             saved = run.checkpoints.resume()
             history = saved.progress.history if saved else []
-            hosts.on_lead(run.write_metrics, history)
+            hosts.on_lead(write_metrics, run.path, history)
             if schedule.is_finished(run.config.train, history):
                 continue
             (trainer, validation), own = _open(run, saved, sets), list(callbacks)

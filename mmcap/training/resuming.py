@@ -1,20 +1,22 @@
 """What has to stay the same when a run is resumed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from mmcap.base import mirror, urls
-from mmcap.base.console import note, warn
-from mmcap.base.errors import MmcapError, some
-from mmcap.base.files import PathLike
-from mmcap.base.writing import locked
-from mmcap.config.effects import flatten
-from mmcap.config.keys import Config
+from mmcap.config.keys import Config, flatten
 from mmcap.data.store import Store
+from mmcap.inference.model import Model
+from mmcap.io import storage
+from mmcap.io.console import note, warn
+from mmcap.io.errors import MmcapError, some
+from mmcap.io.files import PathLike
+from mmcap.io.writing import locked
 from mmcap.runs.metadata import TrainedOn
-from mmcap.runs.names import is_run, locate_run
-from mmcap.runs.run import Run
+from mmcap.runs.run import Run, is_run, locate_run, open_run
+from mmcap.training.schedule import is_finished
+from mmcap.training.setup import origin_of
 
 
 class Stored(Protocol):
@@ -56,6 +58,13 @@ def _check_set(run: Run, known: TrainedOn, data: Store) -> None:
     )
 
 
+def with_stored_limit(config: Config, stored: Config) -> Config:
+    """A config that leaves the length limit open takes the one that its run was given."""
+    if config.decode.max_length is not None:
+        return config
+    return replace(config, decode=replace(config.decode, max_length=stored.decode.max_length))
+
+
 def check_same(stored: Stored, config: Config, fingerprint: str) -> None:
     """Refuse to go on with another config or data fingerprint, naming the difference."""
     if stored.fingerprint != fingerprint:
@@ -63,7 +72,7 @@ def check_same(stored: Stored, config: Config, fingerprint: str) -> None:
             f"{stored.path} comes from another data set (fingerprint {stored.fingerprint}, not "
             f"{fingerprint}). Pass that one, or choose another --out."
         )
-    old, new = flatten(stored.config), flatten(config)
+    old, new = flatten(stored.config), flatten(with_stored_limit(config, stored.config))
     fixed = list(flatten(stored.config, "fixed_on_resume"))
     if config.train.decay in ("linear", "cosine"):  # the rate reaches zero at the last epoch
         fixed.append("train.max_epochs")
@@ -76,21 +85,48 @@ def check_same(stored: Stored, config: Config, fingerprint: str) -> None:
         )
 
 
-def _started_from(run: Run, init: PathLike | None) -> bool:
-    return run.metadata.init == (None if init is None else urls.named(locate_run(init).resolve()))
+def check_not_past_end(run: Run, config: Config) -> None:
+    """Refuse limits that the run has passed, since its best epoch may lie beyond them."""
+    train, history = config.train, run.history()
+    for epochs in range(1, len(history)):
+        if is_finished(train, history[:epochs]):
+            raise MmcapError(
+                f"{run.path} has trained for {len(history)} epochs, but train.max_epochs="
+                f"{train.max_epochs} and train.patience={train.patience} would have ended it after "
+                f"{epochs}. Raise them, or choose another --out."
+            )
 
 
-def warn_of_ignored_init(run: Run, init: PathLike) -> None:
+def _name(init: PathLike | Model) -> str:
+    return init.name if isinstance(init, Model) else str(init)
+
+
+def _started_from(run: Run, init: PathLike | Model) -> bool:
+    return run.metadata.init == origin_of(str(locate_run(_name(init))))
+
+
+def warn_of_ignored_init(run: Run, init: PathLike | Model) -> None:
     if not _started_from(run, init):
         origin = f", which started from {run.metadata.init}" if run.metadata.init else ""
         warn(
-            f"--init {init} is ignored, because this resumes {run.path}{origin}. To start from "
-            f"{init}, choose another --out."
+            f"--init {_name(init)} is ignored, because this resumes {run.path}{origin}. To start "
+            f"from {_name(init)}, choose another --out."
         )
 
 
+def starting_config(out: Path, init: PathLike | Model | None) -> Config | None:
+    """The config whose abilities the run keeps: that of `init`, or its own if it is resumed."""
+    if is_run(out):
+        run = Run(out)
+        if init is None or any(run.checkpoints.steps()) or _started_from(run, init):
+            return run.config if run.metadata.init else None
+    if init is None:
+        return None
+    return init.config if isinstance(init, Model) else open_run(init).config
+
+
 def clear_failed_start(
-    out: Path, config: Config, sets: Sequence[Store], init: PathLike | None
+    out: Path, config: Config, sets: Sequence[Store], init: PathLike | Model | None
 ) -> None:
     """Make way for a corrected command, if the run in `out` has saved no training.
 
@@ -99,11 +135,12 @@ def clear_failed_start(
     if not is_run(out) or (run := Run(out)).packed or any(run.checkpoints.steps()):
         return
     same_data = [one.fingerprint for one in run.metadata.sets] == [x.fingerprint for x in sets]
+    config = with_stored_limit(config, run.config)
     same_config = flatten(run.config, "fixed_on_resume") == flatten(config, "fixed_on_resume")
     if same_data and same_config and (init is None or _started_from(run, init)):
         return
     if any((out / "checkpoints").glob("damaged-*")):  # it did train, and resuming will say more
         return
     with locked(out, f"another process is training {out}. Wait for it."):
-        aside = mirror.move_aside(out, "failed")
+        aside = storage.move_aside(out, "failed")
     note(f"{out} had saved no training, so it starts anew. Its old files are in {aside}.")

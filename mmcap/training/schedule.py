@@ -5,7 +5,7 @@ from typing import Any
 
 from mmcap.config.keys import TrainConfig
 from mmcap.metrics.registry import METRICS
-from mmcap.runs.history import History, best_epoch, with_start
+from mmcap.runs.metadata import History, best_epoch, with_start
 
 
 def learning_rate(config: TrainConfig, history: History) -> float:

@@ -9,30 +9,30 @@ concerns the captions that decoding chooses among.
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from mmcap.base import devices, hosts
 from mmcap.config.decoding import resolve_options
 from mmcap.data.batches import FILLER, Arrays, common_width, shifted
 from mmcap.data.plan import ACCELERATOR_SHAPES
-from mmcap.decoding.sampling import draws_shape
-from mmcap.inference.captions import searcher
+from mmcap.distributed import devices, hosts
+from mmcap.inference.model import Model
+from mmcap.inference.record import TaskData
+from mmcap.inference.search import search_batch
 from mmcap.metrics.cider import Cider
-from mmcap.runs.run import Run, Trained
 from mmcap.text.tokenizer import tokenizer_for
-from mmcap.text.vocabulary import EOS, PAD
-from mmcap.training.task_data import TaskData
+from mmcap.text.vocabulary import Subwords
 
 # Ending is a word of its own. Otherwise stopping after "with a" earns n-grams at no cost.
 _END = "\n"
 
 
-def _width(tokens: Int[np.ndarray, "batch samples length"]) -> int:
+def _width(tokens: Int[np.ndarray, "batch samples length"], pad: int) -> int:
     """A width that holds the samples, out of few, since each is a shape to compile."""
-    longest = int((tokens != PAD).sum(axis=2).max())
+    longest = int((tokens != pad).sum(axis=2).max())
     if devices.on_cpu():
         return common_width(longest)
     stride = math.ceil(tokens.shape[2] / ACCELERATOR_SHAPES)
@@ -40,12 +40,15 @@ def _width(tokens: Int[np.ndarray, "batch samples length"]) -> int:
 
 
 class ScstSampler:
-    def __init__(self, run: Run, parts: Sequence[TaskData]) -> None:
-        self._run, self._samples = run, run.config.train.self_critical or 0
-        how = {"seed": 0} if run.config.train.candidates == "sampled" else {"beam": self._samples}
-        self._options = resolve_options(run.config.decode, how | {"n_best": self._samples})
-        self._count_full_stop = run.config.train.reward_full_stop and bool(run.config.data.subwords)
-        self._tokenizers = [tokenizer_for(run.scoring_tokenizer, part.task.lang) for part in parts]
+    def __init__(self, model: Model, parts: Sequence[TaskData]) -> None:
+        config, self._vocabulary = model.config, model.vocabulary
+        self._samples = config.train.self_critical or 0
+        how = {"seed": 0} if config.train.candidates == "sampled" else {"beam": self._samples}
+        self._options = resolve_options(config.decode, how | {"n_best": self._samples})
+        writes_it = isinstance(model.vocabulary, Subwords)
+        self._count_full_stop = config.train.reward_full_stop and writes_it
+        tokenizer = model.metadata.scoring_tokenizer
+        self._tokenizers = [tokenizer_for(tokenizer, part.task.lang) for part in parts]
         self._scorers = [
             Cider([[self._words(text, number) for text in texts] for texts in part.captions])
             for number, part in enumerate(parts)
@@ -66,31 +69,34 @@ class ScstSampler:
         images: Int[np.ndarray, " batch"],
     ) -> Float[np.ndarray, "batch samples"]:
         """CIDEr-D, with the n-gram weights of that part of the training data."""
-        rows, decode = tokens.reshape(-1, tokens.shape[2]).tolist(), self._run.vocabulary.decode
-        captions = [self._words(decode(row), part, EOS in row) for row in rows]
+        rows, eos = tokens.reshape(-1, tokens.shape[2]).tolist(), self._vocabulary.special.eos
+        captions = [self._words(self._vocabulary.decode(row), part, eos in row) for row in rows]
         scores = self._scorers[part](captions, np.repeat(images, tokens.shape[1]))
         return scores.reshape(tokens.shape[:2])
 
     def __call__(
-        self, trained: Trained, batch: Arrays, part: int, place: tuple[int, int]
+        self, model: Model, batch: Arrays, part: int, place: tuple[int, int]
     ) -> tuple[Arrays, dict[str, float]]:
         """Return the batch to update on, and its counts. `place` is the epoch and its step."""
-        config, count, images = self._run.config, self._samples, batch["index"]
+        config, count, images = model.config, self._samples, batch["index"]
         inputs = {k: x for k, x in batch.items() if k not in ("tokens", "targets", "weights")}
         random = np.random.default_rng([config.seed, 4, *place])
         rows = devices.padded_rows(config.train.batch_size)
-        draws = random.random((rows, *draws_shape(self._options)), np.float32)
+        options, special = self._options, model.vocabulary.special
+        if options.samples:
+            options = replace(options, seed=int(random.integers(2**31)))
         if (deviation := inputs.pop("image_noise", None)) is not None:
             # The update must see the very vectors that the samples were drawn for.
             noise = random.standard_normal((rows, inputs["image"].shape[1]), np.float32)
             inputs["image"] = inputs["image"] + deviation[:, None] * hosts.own_share(noise)
-        tokens = searcher([trained], self._options)([inputs], hosts.own_share(draws)).tokens
-        tokens = hosts.own_share(tokens[..., : _width(tokens)])
+        tokens = search_batch(model, [inputs], options).tokens
+        tokens = hosts.own_share(tokens[..., : _width(tokens, special.pad)])
         start, real = time.perf_counter(), (images != FILLER)[:, None]
         rewards = self.rewards(tokens, part, np.maximum(images, 0)) * real
         seconds = time.perf_counter() - start
         advantages = (rewards - rewards.mean(axis=1, keepdims=True)) / (count - 1)
-        counted, targets = (tokens != PAD) & real[..., None], tokens.reshape(-1, tokens.shape[2])
+        counted = (tokens != special.pad) & real[..., None]
+        targets = tokens.reshape(-1, tokens.shape[2])
         weights = (advantages[..., None] * counted).astype(np.float32).reshape(targets.shape)
         repeated = {name: np.repeat(x, count, axis=0) for name, x in inputs.items()}
         counts = {
@@ -100,7 +106,7 @@ class ScstSampler:
             "reward_seconds": seconds / jax.process_count(),
         }
         return repeated | {
-            "tokens": shifted(targets),
+            "tokens": shifted(targets, special.bos),
             "targets": targets,
             "weights": weights,
         }, counts

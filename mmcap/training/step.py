@@ -1,6 +1,7 @@
 """One update of the parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,16 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Int
 
-from mmcap.base import devices
 from mmcap.config.keys import TrainConfig
 from mmcap.data.batches import Arrays
-from mmcap.kernels.precision import matmul_precision
-from mmcap.models.base import Captioner, Params
-from mmcap.models.registry import initial_params
-from mmcap.runs.run import Run
-from mmcap.training.scheduled_sampling import mixed_tokens
+from mmcap.decoding.sampling import draw
+from mmcap.distributed import devices
+from mmcap.inference.model import Model
+from mmcap.kernels.matmul import matmul_precision
+from mmcap.models import training_losses
+from mmcap.models.base import Captioner, Params, initial_params
 
 
 class TrainState(NamedTuple):
@@ -27,6 +29,7 @@ class TrainState(NamedTuple):
     loss: Array | np.float32  # the summed token losses since the epoch began
     average: Params = None  # the moving average of the parameters, if one is kept
     gradient_norm: Any = None  # of the last step. The step computes it unless this is None.
+    auxiliary: Any = None  # by name, the sum of each loss that the module sows, as for `loss`
 
     @property
     def stored(self) -> tuple[Params, Any]:
@@ -48,6 +51,24 @@ class Settings(NamedTuple):
 
     seed: np.uint32
     learning_rate: np.float32
+
+
+def is_frozen(name: str, patterns: Sequence[str]) -> bool:
+    """A pattern matches a parameter's name, as in encoder/kernel, or that of a layer above it."""
+    name = name.lower()
+    return any(
+        fnmatchcase(name, x.lower()) or fnmatchcase(name, f"{x.lower()}/*") for x in patterns
+    )
+
+
+def _trained(params: Params, patterns: Sequence[str]) -> Params:
+    """The parameters that are not frozen. Only they have a gradient and an optimiser's state."""
+    flat = flatten_dict(params, sep="/")
+    return unflatten_dict({k: x for k, x in flat.items() if not is_frozen(k, patterns)}, "/")
+
+
+def _merged(params: Params, trained: Params) -> Params:
+    return unflatten_dict(flatten_dict(params) | flatten_dict(trained))
 
 
 def _matrices(params: Params) -> Params:
@@ -73,15 +94,24 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
 
 
 @cache
-def _initialiser(model: Captioner, **widths: int) -> Callable[[np.uint32], Params]:
-    return jax.jit(lambda seed: initial_params(model, widths, jax.random.key(seed)))
+def _initialiser(model: Captioner, *names: str, **widths: int) -> Callable[[np.uint32], Params]:
+    def initialise(seed: np.uint32) -> Params:
+        params = initial_params(model, widths, jax.random.key(seed))
+        return {name: params[name] for name in names}
+
+    return jax.jit(initialise)
 
 
-def initial_state(run: Run) -> TrainState:
-    config = run.config.train
-    params = _initialiser(run.model, **run.widths)(np.uint32(run.config.seed))
+def initial_state(model: Model, params: Params = None) -> TrainState:
+    """The state before the first step, with these parameters or else with random ones."""
+    config = model.config.train
+    if params is None:
+        initialise = _initialiser(model.module, *model.weights, **model.metadata.widths)
+        params = initialise(np.uint32(model.config.seed))
     average = None if config.average is None else jax.tree.map(jnp.copy, params)
-    return placed(params, jax.jit(make_optimizer(config).init)(params), 0, average)
+    trained = _trained(params, (*config.freeze, *model.module.frozen))
+    optimizer = jax.jit(make_optimizer(config).init)(trained)
+    return placed(params, optimizer, 0, average)
 
 
 def placed(
@@ -90,29 +120,45 @@ def placed(
     return devices.replicate(TrainState(params, optimizer, np.int32(step), np.float32(0), average))
 
 
-def make_update(
-    model: Captioner, config: TrainConfig
-) -> Callable[[TrainState, Settings, Arrays], TrainState]:
+def mixed_tokens(
+    model: Captioner, config: TrainConfig, params: Params, batch: Any, step: Any, key: Array
+) -> Int[Array, "batch steps"]:
+    """Scheduled sampling (Bengio et al., 2015): replace some input tokens by the model's own.
+
+    They are sampled in a first teacher-forced pass, for all steps at once, as in Mihaylova and
+    Martins (2019). So it works for every model, and needs no loop over the steps.
+    """
+    share = config.scheduled_sampling * jnp.minimum(1, (step + 1) / config.scheduled_sampling_steps)
+    tokens = jnp.asarray(batch["tokens"])
+    numbers = jax.random.uniform(key, (*tokens.shape, 3))
+    logits: Any = model.apply({"params": params}, batch)
+    sampled = draw(logits, numbers[..., :2], 1.0, model.special)
+    predicted = jnp.concatenate([tokens[:, :1], sampled[:, :-1]], axis=1)
+    return jnp.where((numbers[..., 2] < share) & (tokens != model.special.pad), predicted, tokens)
+
+
+def make_update(model: Captioner, config: TrainConfig) -> Callable[..., TrainState]:
     """One device's part of a step, for one seed.
 
-    The loss is the weighted token losses, summed and divided by the configured batch size. So a
-    token counts the same in every batch, however many devices or filler rows there are.
+    The loss is the weighted token losses and any that the module sows, summed and divided by the
+    configured batch size. So a token counts the same in every batch, however many devices or filler
+    rows there are. A pretrained `base` is no part of the state.
     """
-    optimizer = make_optimizer(config)
-    model = model.clone(bfloat16=config.precision == "bfloat16")
+    optimizer, frozen = make_optimizer(config), (*config.freeze, *model.frozen)
+    model = model.for_training()
 
-    def summed_loss(params: Params, batch: Arrays, key: jax.Array) -> Float[Array, ""]:
-        losses: Any = model.apply(
-            {"params": params},
-            batch,
-            True,
-            config.label_smoothing,
-            rngs={"dropout": key},
-            method="token_losses",
-        )
-        return jnp.sum(losses * batch["weights"]) / config.batch_size
+    def summed_loss(
+        trained: Params, params: Params, batch: Arrays, key: Array
+    ) -> tuple[Array, Any]:
+        found = training_losses(model, _merged(params, trained), batch, key, config.label_smoothing)
+        words = jnp.sum(found.tokens * batch["weights"])
+        auxiliary = {name: jnp.sum(rows) for name, rows in found.auxiliary.items()}
+        return sum(auxiliary.values(), words) / config.batch_size, (words, auxiliary)
 
-    def update(state: TrainState, settings: Settings, batch: Arrays) -> TrainState:
+    def update(
+        state: TrainState, settings: Settings, batch: Arrays, base: Params = None
+    ) -> TrainState:
+        whole = {**state.params, **(base or {})}
         key = devices.own_key(jax.random.fold_in(jax.random.key(settings.seed), state.step))
         if "image_noise" in batch:
             key, own = jax.random.split(key)
@@ -121,18 +167,24 @@ def make_update(
         with matmul_precision(config.precision):
             if config.scheduled_sampling:
                 key, own = jax.random.split(key)
-                tokens: Any = mixed_tokens(model, config, state.params, batch, state.step, own)
+                tokens: Any = mixed_tokens(model, config, whole, batch, state.step, own)
                 batch = batch | {"tokens": tokens}
-            loss, grads = devices.total(jax.value_and_grad(summed_loss)(state.params, batch, key))
-        direction, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
-        params = jax.tree.map(lambda p, d: p - settings.learning_rate * d, state.params, direction)
-        average = None
+            trained = _trained(state.params, frozen)
+            gradient = jax.grad(summed_loss, has_aux=True)
+            grads, (loss, auxiliary) = devices.total(gradient(trained, whole, batch, key))
+        direction, optimizer_state = optimizer.update(grads, state.optimizer, trained)
+        trained = jax.tree.map(lambda p, d: p - settings.learning_rate * d, trained, direction)
+        average, norm, sums = None, None, None
         if config.average is not None:  # its decay starts low, to forget the random weights
             keep = jnp.minimum(config.average, (state.step + 1) / (state.step + 10))
-            average = optax.incremental_update(params, state.average, 1 - keep)
-        total = state.loss + loss * config.batch_size
-        norm = None if state.gradient_norm is None else optax.tree.norm(grads)
-        return TrainState(params, optimizer_state, state.step + 1, total, average, norm)
+            moved = optax.incremental_update(trained, _trained(state.average, frozen), 1 - keep)
+            average = _merged(state.average, moved)
+        if state.gradient_norm is not None:
+            norm = optax.tree.norm(grads)
+        if state.auxiliary is not None:
+            sums = {name: x + auxiliary.get(name, 0) for name, x in state.auxiliary.items()}
+        params, total = _merged(state.params, trained), state.loss + loss
+        return TrainState(params, optimizer_state, state.step + 1, total, average, norm, sums)
 
     return update
 
@@ -141,7 +193,7 @@ def make_update(
 def make_step(
     model: Captioner, config: TrainConfig, several_seeds: bool = False
 ) -> Callable[[TrainState, Settings, Arrays], TrainState]:
-    """One step on all devices.
+    """One step on all devices, on a batch that is built already, as `doctor` checks it.
 
     With `several_seeds`, the seeds are the first axis of the state and settings, and the second
     of the batch.

@@ -6,11 +6,23 @@ import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float
 
-from mmcap.base.errors import MmcapError
+from mmcap.io.errors import MmcapError
 from mmcap.vision import resnet
-from mmcap.vision.convert import Tree, dense, norm, stacked, under
-from mmcap.vision.layers import Attention, Convolution, Dense, Pixels, loaded, repeated
-from mmcap.vision.published import Published, Tensors
+from mmcap.vision.published import (
+    Attention,
+    Convolution,
+    Dense,
+    Pixels,
+    Published,
+    Tensors,
+    Tree,
+    dense,
+    loaded,
+    norm,
+    repeated,
+    stacked,
+    under,
+)
 
 _EPSILON = 1e-5
 
@@ -74,16 +86,18 @@ def _layer(own: Tensors) -> Tree:
 
 
 def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
-    config, model = published.config, under(published.tensors, "model")
+    config = published.config
     if config.get("dilation") or config.get("position_embedding_type", "sine") != "sine":
         raise MmcapError(f"{published.name} is not built as facebook/detr-resnet-50 and -101 are.")
+    tensors = published.tensors()
+    model = under(tensors, "model")
     params = {
         "backbone": resnet.convert(under(model, "backbone.conv_encoder.model")),
         "project": dense(model, "input_projection"),
         "queries": model["query_position_embeddings.weight"],
         "norm": norm(model, "decoder.layernorm"),
-        "label": dense(published.tensors, "class_labels_classifier"),
-        **{f"box{n}": dense(published.tensors, f"bbox_predictor.layers.{n}") for n in range(3)},
+        "label": dense(tensors, "class_labels_classifier"),
+        **{f"box{n}": dense(tensors, f"bbox_predictor.layers.{n}") for n in range(3)},
     }
     for part in ("encoder", "decoder"):
         layers = range(config[f"{part}_layers"])

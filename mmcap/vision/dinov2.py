@@ -1,28 +1,28 @@
 """DINOv2 (Oquab et al., 2023): a vision transformer. The image's vector is its CLS token."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from mmcap.base.errors import MmcapError
-from mmcap.vision.convert import Tree, dense, norm, scaled, stacked, under
-from mmcap.vision.layers import Attention, Dense, Features, Pixels, in_patches, loaded, repeated
-from mmcap.vision.published import Published, Tensors
-
-
-class _Block(nn.Module):
-    heads: int
-    epsilon: float
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "batch tokens width"], kept: slice = slice(None)) -> Array:
-        """All tokens are attended to, and those that are `kept` are computed."""
-        y = nn.LayerNorm(self.epsilon, name="norm1")(x)
-        x = x[:, kept] + Attention(self.heads, name="attention")(y[:, kept], y, y)
-        y = Dense(name="up")(nn.LayerNorm(self.epsilon, name="norm2")(x))
-        return x + Dense(name="down")(y * (1 + jax.lax.erf(y * 0.5**0.5)) / 2)
+from mmcap.io.errors import MmcapError
+from mmcap.vision.published import (
+    Block,
+    Dense,
+    Features,
+    Pixels,
+    Published,
+    Tensors,
+    Tree,
+    dense,
+    in_patches,
+    loaded,
+    norm,
+    repeated,
+    scaled,
+    stacked,
+    under,
+)
 
 
 class Dinov2(nn.Module):
@@ -36,9 +36,10 @@ class Dinov2(nn.Module):
         x = Dense(name="embed")(in_patches(pixels, self.patch))
         first = jnp.repeat(loaded(self, "first"), batch, axis=0)
         x = jnp.concatenate([first, x + loaded(self, "positions")], axis=1)
-        x = repeated(_Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)
+        block = Block(self.heads, self.epsilon, exact_gelu=True, parent=None)
+        x = repeated(block, loaded(self, "blocks"), x)
         # The vector needs only one token of the last block, which saves time if the map is unused.
-        last = _Block(self.heads, self.epsilon, name="last_block")
+        last = Block(self.heads, self.epsilon, exact_gelu=True, name="last_block")
         norm = nn.LayerNorm(self.epsilon, name="norm")
         vector, grid = norm(last(x, slice(1))), norm(last(x, slice(1, None)))
         return vector[:, 0], grid.reshape(batch, side, side, -1)
@@ -59,12 +60,11 @@ def _block(own: Tensors) -> Tree:
         name: dense(own, f"attention.attention.{name}") for name in ("query", "key", "value")
     }
     out = scaled(dense(own, "attention.output.dense"), own["layer_scale1.lambda1"])
+    down = scaled(dense(own, "mlp.fc2"), own["layer_scale2.lambda1"])
     return {
-        "norm1": norm(own, "norm1"),
+        "norm": norm(own, "norm1"),
         "attention": attention | {"out": out},
-        "norm2": norm(own, "norm2"),
-        "up": dense(own, "mlp.fc1"),
-        "down": scaled(dense(own, "mlp.fc2"), own["layer_scale2.lambda1"]),
+        "feed_forward": {"norm": norm(own, "norm2"), "up": dense(own, "mlp.fc1"), "down": down},
     }
 
 
@@ -77,7 +77,7 @@ def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
             f"{published.name} reads patches of {config['patch_size']} pixels, so --size must be a "
             f"multiple of that, unlike {size}."
         )
-    tensors = {name.removeprefix("dinov2."): x for name, x in published.tensors.items()}
+    tensors = {name.removeprefix("dinov2."): x for name, x in published.tensors().items()}
     embeddings, side = under(tensors, "embeddings"), size // config["patch_size"]
     positions = embeddings["position_embeddings"]
     old = round((positions.shape[1] - 1) ** 0.5)

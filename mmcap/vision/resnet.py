@@ -3,13 +3,26 @@
 import re
 
 import jax
+import numpy as np
 from flax import linen as nn
 from jaxtyping import Array
 
-from mmcap.base.errors import MmcapError
-from mmcap.vision.convert import Tree, normalised_convolution, stacked, under
-from mmcap.vision.layers import Convolution, Features, Map, Pixels, loaded, repeated
-from mmcap.vision.published import Published, Tensors
+from mmcap.io.errors import MmcapError
+from mmcap.vision.published import (
+    Convolution,
+    Features,
+    Map,
+    Pixels,
+    Published,
+    Tensors,
+    Tree,
+    dense,
+    loaded,
+    repeated,
+    scaled,
+    stacked,
+    under,
+)
 
 # transformers' names, and torchvision's for them
 _RENAMED = [
@@ -46,10 +59,16 @@ class ResNet(nn.Module):
         return x.mean(axis=(1, 2)), x
 
 
+def _normalised(tensors: Tensors, convolution: str, batch_norm: str) -> Tree:
+    own = under(tensors, re.escape(batch_norm))
+    scale = own["weight"] / np.sqrt(own["running_var"] + 1e-5)
+    return scaled(dense(tensors, convolution), scale, own["bias"] - own["running_mean"] * scale)
+
+
 def _block(own: Tensors) -> Tree:
-    block = {f"conv{n}": normalised_convolution(own, f"conv{n}", f"bn{n}") for n in (1, 2, 3)}
+    block = {f"conv{n}": _normalised(own, f"conv{n}", f"bn{n}") for n in (1, 2, 3)}
     if "downsample.0.weight" in own:
-        block["shortcut"] = normalised_convolution(own, "downsample.0", "downsample.1")
+        block["shortcut"] = _normalised(own, "downsample.0", "downsample.1")
     return block
 
 
@@ -61,7 +80,7 @@ def _as_torchvision(name: str) -> str:
 
 def convert(tensors: Tensors) -> Tree:
     tensors = {_as_torchvision(name): x for name, x in tensors.items()}
-    params = {"stem": normalised_convolution(tensors, "conv1", "bn1")}
+    params = {"stem": _normalised(tensors, "conv1", "bn1")}
     for stage in range(1, 5):
         own = under(tensors, f"layer{stage}")
         depth = len({name.partition(".")[0] for name in own})
@@ -76,4 +95,4 @@ def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
         config.get(f"downsample_in_{place}") for place in ("first_stage", "bottleneck")
     ):
         raise MmcapError(f"{published.name} is not built as ResNet-50, -101 and -152 are.")
-    return ResNet(), convert(published.tensors)
+    return ResNet(), convert(published.tensors())

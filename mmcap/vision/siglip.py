@@ -3,17 +3,31 @@
 Both give vectors of unit length, so the dot product of two is their cosine.
 """
 
-from typing import Any, ClassVar
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from mmcap.base.errors import MmcapError
-from mmcap.vision.convert import Tree, dense, norm, stacked, under
-from mmcap.vision.layers import Attention, Dense, Features, Pixels, in_patches, loaded, repeated
-from mmcap.vision.published import Published, Tensors
+from mmcap.io.errors import MmcapError
+from mmcap.vision.published import (
+    Attention,
+    Block,
+    Dense,
+    Features,
+    FeedForward,
+    Pixels,
+    Published,
+    Tensors,
+    Tree,
+    dense,
+    in_patches,
+    loaded,
+    norm,
+    repeated,
+    stacked,
+    under,
+)
 
 # A config on the hub leaves out the values that are those of the base model.
 _BASE = {
@@ -31,27 +45,6 @@ def _unit(x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
     return x / jnp.linalg.norm(x, axis=1, keepdims=True)
 
 
-class _FeedForward(nn.Module):
-    epsilon: float
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "batch tokens width"]) -> Array:
-        y = Dense(name="up")(nn.LayerNorm(self.epsilon, name="norm")(x))
-        return x + Dense(name="down")(jax.nn.gelu(y, approximate=True))
-
-
-class _Block(nn.Module):
-    heads: int
-    epsilon: float
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "batch tokens width"], kept: slice = slice(None)) -> Array:
-        """All tokens are attended to, and those that are `kept` are computed."""
-        y = nn.LayerNorm(self.epsilon, name="norm")(x)
-        x = x[:, kept] + Attention(self.heads, name="attention")(y[:, kept], y, y)
-        return _FeedForward(self.epsilon, name="feed_forward")(x)
-
-
 class ImageTower(nn.Module):
     """A vision transformer, whose patches are pooled by the attention of one learned query."""
 
@@ -59,18 +52,16 @@ class ImageTower(nn.Module):
     heads: int
     epsilon: float
 
-    pixel_statistics: ClassVar[tuple[float, float]] = (0.5, 0.5)  # the mean and the deviation
-
     @nn.compact
     def __call__(self, pixels: Pixels) -> Features:
         batch, side = len(pixels), pixels.shape[1] // self.patch
         x = Dense(name="embed")(in_patches(pixels, self.patch))
         x += loaded(self, "positions")[None]
-        x = repeated(_Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)
+        x = repeated(Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)
         x = nn.LayerNorm(self.epsilon, name="norm")(x)
         query = jnp.repeat(loaded(self, "query"), batch, axis=0)
         pooled = Attention(self.heads, name="pool")(query, x, x)
-        pooled = _FeedForward(self.epsilon, name="feed_forward")(pooled)
+        pooled = FeedForward(self.epsilon, name="feed_forward")(pooled)
         return _unit(pooled[:, 0]), x.reshape(batch, side, side, -1)
 
 
@@ -83,8 +74,8 @@ class TextTower(nn.Module):
     @nn.compact
     def __call__(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch width"]:
         x = loaded(self, "embedding")[tokens] + loaded(self, "positions")[None]
-        x = repeated(_Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)
-        x = _Block(self.heads, self.epsilon, name="last_block")(x, slice(-1, None))
+        x = repeated(Block(self.heads, self.epsilon, parent=None), loaded(self, "blocks"), x)
+        x = Block(self.heads, self.epsilon, name="last_block")(x, slice(-1, None))
         return _unit(Dense(name="head")(nn.LayerNorm(self.epsilon, name="norm")(x[:, 0])))
 
 
@@ -110,7 +101,7 @@ def _tower(published: Published, name: str) -> tuple[dict[str, Any], Tensors, li
     config = _BASE | published.config.get(f"{name}_config", {})
     if config["hidden_act"] != _BASE["hidden_act"]:
         raise MmcapError(f"{published.name} is not built as google/siglip-base-patch16-224 is.")
-    tensors, layers = under(published.tensors, f"{name}_model"), range(config["num_hidden_layers"])
+    tensors, layers = published.tensors(f"{name}_model."), range(config["num_hidden_layers"])
     return config, tensors, [_block(under(tensors, f"encoder.layers.{n}")) for n in layers]
 
 
@@ -127,12 +118,9 @@ def image_size(published: Published) -> int:
 
 
 def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
+    if size != (own := image_size(published)):
+        raise MmcapError(f"{published.name} reads {own} pixels, not {size}. Leave out --size.")
     config, tensors, blocks = _tower(published, "vision")
-    if size != config["image_size"]:
-        raise MmcapError(
-            f"{published.name} reads {config['image_size']} pixels, not {size}. Pass "
-            f"--size {config['image_size']}."
-        )
     head = under(tensors, "head")
     params = {
         "embed": dense(tensors, "embeddings.patch_embedding"),

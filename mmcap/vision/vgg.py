@@ -3,11 +3,17 @@
 import jax
 from flax import linen as nn
 
-from mmcap.base.errors import MmcapError
+from mmcap.io.errors import MmcapError
 from mmcap.kernels.matmul import in_memory
-from mmcap.vision.convert import Tree, dense
-from mmcap.vision.layers import Convolution, Dense, Features, Pixels
-from mmcap.vision.published import Published
+from mmcap.vision.published import (
+    Convolution,
+    Dense,
+    Features,
+    Pixels,
+    Published,
+    Tree,
+    dense,
+)
 
 # The places of each stage's convolutions among the `features` of timm and torchvision.
 STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
@@ -31,4 +37,5 @@ def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
         raise MmcapError("VGG-16's last layers fit only 224 pixels. Leave out --size.")
     names = {f"conv{place}": f"features.{place}" for stage in STAGES for place in stage}
     names |= {"fc6": "pre_logits.fc1", "fc7": "pre_logits.fc2"}
-    return Vgg16(), {ours: dense(published.tensors, theirs) for ours, theirs in names.items()}
+    tensors = published.tensors()
+    return Vgg16(), {ours: dense(tensors, theirs) for ours, theirs in names.items()}

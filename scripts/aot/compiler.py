@@ -11,7 +11,7 @@ from jax.experimental import topologies
 from aot.cards import CARDS
 from aot.cases import Case
 from aot.programs import Program, program_of
-from mmcap.base.devices import AXIS
+from mmcap.distributed.devices import AXIS
 
 _MATMUL = re.compile(r"stablehlo\.(?:dot_general|convolution).*")
 

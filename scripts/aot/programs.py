@@ -10,21 +10,19 @@ import jax
 import numpy as np
 
 from aot.cases import MODELS, Case
-from mmcap.base import devices
 from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
 from mmcap.config.loading import load_config
-from mmcap.data.batches import ARRAYS
+from mmcap.data.batches import ARRAYS, FEATURES
 from mmcap.data.feed import Layout
-from mmcap.data.task import FEATURES
 from mmcap.decoding import decode, precompute
-from mmcap.models.base import Captioner
-from mmcap.models.registry import build_model, initial_params
+from mmcap.distributed import devices
+from mmcap.models.base import Captioner, build_model, initial_params
 from mmcap.text.vocabulary import SPECIALS, Vocabulary
 from mmcap.training.dispatch import RESIDENT_STEPS, Schedule, make_steps
 from mmcap.training.step import TrainState, make_optimizer
-from mmcap.vision import networks
-from mmcap.vision.published import fetch
+from mmcap.vision import extractor
+from mmcap.vision.published import Published
 
 _STEPS, _OBJECTS, _PHOTOGRAPHS, _TABLE_ROWS = 14, 7, 64, 100_000
 _SEEDS = 3
@@ -136,14 +134,14 @@ def _network(kind: str) -> tuple[Any, Any, int]:
     role, side = ("detector", 320) if kind == "detr" else ("backbone", 224)
     with TemporaryDirectory() as folder:
         write_random(kind, Path(folder))
-        module, params = networks.KINDS[role][kind](fetch(folder, role), side)
+        module, params = extractor.KINDS[role][kind].build(Published(folder, role), side)
     return module, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), params), side
 
 
 def _extraction(case: Case) -> Program:
     module, params, side = _network(case.model)
     pictures = jax.ShapeDtypeStruct((_PHOTOGRAPHS * case.devices, side, side, 3), np.uint8)
-    return _on_each_device(partial(networks.apply, module), params, pictures)
+    return _on_each_device(partial(extractor.apply, module), params, pictures)
 
 
 def program_of(case: Case) -> Program:

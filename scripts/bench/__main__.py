@@ -13,7 +13,7 @@ from bench import real, report, scale, trained, workload
 from bench.compare import compare
 from bench.worker import Worker
 from bench.works import MODELS, WORKS
-from mmcap.base.writing import write_json
+from mmcap.io.writing import write_json
 
 
 def _write_workload(root: Path, name: str, options: argparse.Namespace) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 
 from bench.worker import Worker
 from bench.works import MODELS, WORKS, Work
-from mmcap.base.console import note
+from mmcap.io.console import note
 
 Rounds = list[dict[str, Any]]
 

@@ -14,9 +14,9 @@ from ctranslate2.specs import TransformerSpec
 from joblib import cpu_count
 
 from bench import trained
+from bench.trained import BOS, EOS, PAD, UNK
 from bench.works import Round, Work
 from mmcap.config.keys import Config
-from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
 _ON_GPU = ctranslate2.get_cuda_device_count() > 0
 _BATCH = 512 if _ON_GPU else 32  # sentences

@@ -1,5 +1,6 @@
 """mmcap's side: the code that `mmcap train` and `mmcap generate` run."""
 
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,23 +17,20 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 import mmcap
 from bench import trained
 from bench.works import MODELS, Round, Work
-from mmcap.base import devices
 from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
 from mmcap.data.batches import SplitInputs
-from mmcap.data.recipe import Recipe
-from mmcap.data.store import Store
-from mmcap.inference.captions import Member, caption_all
-from mmcap.inference.inputs import inputs_for
-from mmcap.runs.history import Progress
-from mmcap.runs.names import shipped_runs
-from mmcap.runs.run import Run, Trained, create_run, open_run
-from mmcap.runs.tasks import resolve_task
+from mmcap.data.store import Recipe, Store
+from mmcap.distributed import devices
+from mmcap.inference.inputs import inputs_for, resolve_task
+from mmcap.inference.model import Model
+from mmcap.runs.metadata import Progress
+from mmcap.runs.run import Run, create_run, shipped_runs
 from mmcap.training import dispatch, setup, step
-from mmcap.training.epoch import Program, train_epoch
-from mmcap.training.languages import resolve
+from mmcap.training.dispatch import Dispatcher
+from mmcap.training.epoch import train_epoch
 from mmcap.training.step import TrainState, initial_state
-from mmcap.training.task_data import feed_for, training_data
+from mmcap.training.task_data import feed_for, resolve, training_data
 from mmcap.training.trainer import Trainer
 from mmcap.vision.extractor import Extractor
 from mmcap.vision.photos import photos_in
@@ -50,18 +48,19 @@ def _trainer(folder: Path, config: Config, data: Store, stands_for: int | None =
     the whole split, so that it is padded as a real epoch is.
     """
     run = setup.create(folder, resolve(config, [data]), [data])
-    parts, cost = training_data(run.config, [data]), float(run.model.compile_cost)
+    model = Model.of_run(run, None)
+    parts, cost = training_data(run.config, [data]), float(model.module.compile_cost)
     if stands_for is not None:
         cost *= sum(len(texts) for part in parts for texts in part.captions) / stands_for
-    with patch.object(type(run.model), "compile_cost", cost):
-        feed = feed_for(run, parts)
-    return Trainer(run, feed, initial_state(run), Progress([]))
+    with patch.object(type(model.module), "compile_cost", cost):
+        feed = feed_for(model, parts)
+    return Trainer(run, model, feed, initial_state(model), Progress([]))
 
 
-def _epoch(groups: list[tuple[list[Trainer], Program]]) -> tuple[int, float]:
+def _epoch(groups: list[tuple[list[Trainer], Dispatcher]]) -> tuple[int, float]:
     tokens, loss = 0, 0.0
     for group, program in groups:
-        for trainer, done in zip(group, train_epoch(group, program=program), strict=True):
+        for trainer, done in zip(group, train_epoch(group, dispatcher=program), strict=True):
             # An infinite loss keeps the learning rate where it is, as the peer's stays.
             trainer.progress = Progress([*trainer.progress.history, {"train_loss": np.inf}])
             tokens, loss = tokens + done.tokens, loss + done.loss
@@ -74,12 +73,12 @@ def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     captions = MODELS[work.model].captions
     trainers = [_trainer(runs / str(one.seed), one, data, captions) for one in configs]
     groups = [trainers] if side == "mmcap" else [[one] for one in trainers]
-    programs = [(group, Program(group)) for group in groups]
+    programs = [(group, Dispatcher(group)) for group in groups]
     return lambda: _epoch(programs)
 
 
-def _no_arithmetic(*_: Any) -> Callable[[TrainState, Any, Any], TrainState]:
-    return lambda state, settings, batch: state._replace(step=state.step + 1)
+def _no_arithmetic(*_: Any) -> Callable[..., TrainState]:
+    return lambda state, *_: state._replace(step=state.step + 1)
 
 
 def feeding(side: str, work: Work, config: Config, folder: Path) -> Round:
@@ -89,11 +88,13 @@ def feeding(side: str, work: Work, config: Config, folder: Path) -> Round:
     """
     step.make_update = dispatch.make_update = _no_arithmetic
     devices.on_cpu = lambda: False
-    config = replace(config, train=replace(config.train, resident=side == "mmcap"))
+    feeds = {
+        "resident": side == "mmcap",
+        "steps_per_dispatch": 1 if side == "step-by-step" else None,
+    }
+    config = replace(config, train=replace(config.train, **feeds))
     trainer = _trainer(Path(mkdtemp(dir=folder), "run"), config, Store(folder / "data"))
-    program = Program([trainer])
-    if side == "step-by-step":
-        program.dispatcher = None
+    program = Dispatcher([trainer])
 
     def feed() -> tuple[int, None]:
         end = time.perf_counter() + _FEEDING_SECONDS
@@ -111,45 +112,51 @@ def train_briefly(config: Config, folder: Path) -> None:
     brief = replace(config, train=recipe, model=replace(config.model, dropout=0.0))
     with TemporaryDirectory() as scratch:
         trainer = _trainer(Path(scratch, "run"), brief, Store(folder / "data"))
-        programs = [([trainer], Program([trainer]))]
+        programs = [([trainer], Dispatcher([trainer]))]
         for _ in range(_BRIEF_EPOCHS):
             _epoch(programs)
         (folder / trained.RUN).mkdir()
         run = trainer.run
-        create_run(folder / trained.RUN, run.config, run.vocabulary, run.metadata)
+        create_run(
+            folder / trained.RUN, run.config, run.vocabulary, run.metadata, run.training_images()
+        )
     export(folder, jax.device_get(trainer.state.params))
 
 
 def train_really(folder: Path, name: str, *overrides: str) -> None:
     """Leave a copy of the shipped model, or a run of the config that is trained to its end."""
     if name in shipped_runs():
-        open_run(name).copy_to(folder / trained.RUN)
+        shutil.copytree(shipped_runs()[name], folder / trained.RUN)
     else:
         mmcap.train(name, folder / "data", folder / trained.RUN, overrides)
-    export(folder, jax.device_get(Run(folder / trained.RUN).best().params))
+    export(folder, Run(folder / trained.RUN).params()[0])
 
 
-def _test_inputs(run: Run, folder: Path) -> SplitInputs:
-    return inputs_for(run, Store(folder / "data").split("test"), resolve_task(run.config, None))
+def _test_inputs(folder: Path) -> tuple[Model, SplitInputs]:
+    model, split = (
+        Model.of_run(Run(folder / trained.RUN), None),
+        Store(folder / "data").split("test"),
+    )
+    return model, inputs_for(model, split, resolve_task(model.config, None))
 
 
 def export(folder: Path, params: Any) -> None:
     """Write the weights and the inputs in files that the peers can read."""
-    inputs = _test_inputs(Run(folder / trained.RUN), folder)
+    _, inputs = _test_inputs(folder)
     rows, words = np.arange(len(inputs.rows)), int(inputs.source_lengths.max())
     np.savez(folder / trained.INPUTS, **inputs.gather(rows, int(inputs.items.max()), words=words))
     np.savez(folder / trained.WEIGHTS, **flatten_dict(params, sep="."))
 
 
 def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
-    run, weights = Run(folder / trained.RUN), dict(np.load(folder / trained.WEIGHTS))
-    model = Trained(run, devices.replicate(unflatten_dict(weights, sep=".")))
+    (untrained, inputs), weights = _test_inputs(folder), dict(np.load(folder / trained.WEIGHTS))
+    model = untrained.with_params(unflatten_dict(weights, sep="."))
     shortcuts = {"shortlist": work.shortlist, "early_stopping": work.early_stopping}
     given = {"beam": work.beam, **({} if side == "exact" else shortcuts)}
-    inputs, options = _test_inputs(run, folder), resolve_options(config.decode, given)
+    options = resolve_options(model.config.decode, given)
 
     def decode() -> tuple[int, list[str]]:
-        captions = caption_all([Member(model, inputs)], options)
+        captions = model.search([inputs], options)
         return len(captions), [caption.text for caption in captions]
 
     return decode

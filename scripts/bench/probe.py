@@ -27,20 +27,20 @@ def _watch_memory(peak: list[int]) -> None:
 
 def _train(folder: Path, model: str, out: str) -> dict[str, Any]:
     from mmcap.data import feed
-    from mmcap.training import epoch
+    from mmcap.training import dispatch
 
-    make_step, whole, feeds, steps = epoch.make_step, feed.Feed.__len__, [], []
+    make_steps, whole, feeds, steps = dispatch.make_steps, feed.Feed.__len__, [], []
 
     def timed_step(*arguments: Any) -> Any:
         def update(state: Any, settings: Any, batch: Any) -> Any:
-            start, state = time.time(), make_step(*arguments)(state, settings, batch)
+            start, state = time.time(), make_steps(*arguments)(state, settings, batch)
             state.loss.block_until_ready()
-            steps.append((batch["tokens"].shape, start, time.time()))
+            steps.append((arguments[3], start, time.time()))
             return state
 
         return update
 
-    epoch.make_step, feed.Feed.__len__ = timed_step, lambda self: feeds.append(self) or _STEPS
+    dispatch.make_steps, feed.Feed.__len__ = timed_step, lambda self: feeds.append(self) or _STEPS
     overrides = MODELS[model].settings(["train.max_epochs=2"])
     mmcap.train(MODELS[model].config, folder / "data", folder / out, overrides)
     feed.Feed.__len__ = whole

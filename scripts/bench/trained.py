@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmcap.base.files import read_utf8_json
 from mmcap.config.keys import Config
 from mmcap.config.loading import load_config
-from mmcap.text.subwords import Subwords
-from mmcap.text.vocabulary import Vocabulary
+from mmcap.io.files import read_utf8_json
+from mmcap.text.vocabulary import SpecialTokens, Subwords, Vocabulary
 
+PAD, BOS, EOS, UNK = SpecialTokens()  # those of every model that is timed
 RUN, WEIGHTS, INPUTS = "trained", "weights.npz", "inputs.npz"
 
 

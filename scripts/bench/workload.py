@@ -13,7 +13,7 @@ from scipy.stats import lognorm
 
 import mmcap
 from bench.works import Model
-from mmcap.base.writing import write_text
+from mmcap.io.writing import write_text
 from mmcap.text.vocabulary import SPECIALS
 
 _SCENES = 16

@@ -26,7 +26,8 @@ class Model:
     real: tuple[str, ...]  # on real data: a shipped model, or a config to train and its overrides
 
     def settings(self, overrides: list[str]) -> list[str]:
-        return [*_EVERY_WORD_AND_OBJECT, *_CONSTANT_RATE, *overrides]
+        limit = f"decode.max_length={30 if self.features else 80}"  # the same for every side
+        return [*_EVERY_WORD_AND_OBJECT, *_CONSTANT_RATE, limit, *overrides]
 
     def load(self, overrides: list[str]) -> Config:
         return load_config(self.config, self.settings(overrides))

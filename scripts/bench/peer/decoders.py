@@ -13,8 +13,8 @@ from torch.nn import functional
 from bench.peer.linear import DEVICE, frozen, trainable
 from bench.peer.models import EPSILON, Translator
 from bench.peer.weights import as_torch
+from bench.trained import BOS
 from mmcap.config.keys import Config
-from mmcap.text.vocabulary import BOS
 
 Weights = Mapping[str, Tensor]
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from bench.peer.linear import DEVICE
+from bench.trained import BOS
 from mmcap.data.store import Store
-from mmcap.text.vocabulary import BOS, Vocabulary
+from mmcap.text.vocabulary import Vocabulary
 
 
 def _padded(rows: list[list[int]]) -> Tensor:

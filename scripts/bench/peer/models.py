@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bench.peer.linear import Linear
+from bench.trained import EOS, UNK
 from mmcap.config.keys import Config
-from mmcap.text.vocabulary import EOS, UNK
 
 EPSILON = 1e-6  # Flax's, in a layer norm
 

@@ -18,10 +18,10 @@ from bench.peer.decoders import Captioner, Decoder, SentenceDecoder
 from bench.peer.graphs import replayed
 from bench.peer.inputs import items_of
 from bench.peer.linear import DEVICE
+from bench.trained import BOS, EOS, PAD, UNK
 from bench.works import Round, Work
 from mmcap.config.decoding import DecodeConfig
 from mmcap.config.keys import Config
-from mmcap.text.vocabulary import BOS, EOS, PAD, UNK
 
 _CPU_BATCH = {
     1: 1280,

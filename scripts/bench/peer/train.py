@@ -18,9 +18,9 @@ from bench.peer.graphs import replayed
 from bench.peer.inputs import Inputs
 from bench.peer.linear import DEVICE, trainable
 from bench.peer.models import MODELS
+from bench.trained import PAD
 from bench.works import Round, Work
 from mmcap.config.keys import Config
-from mmcap.text.vocabulary import PAD
 
 
 def _optimisers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:

@@ -1,1 +1,0 @@
-"""What every other package builds on: errors, files, devices and hosts."""

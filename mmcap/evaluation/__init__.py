@@ -1,1 +1,0 @@
-"""Decoding a split and scoring it, for validation and for `evaluate` alike."""

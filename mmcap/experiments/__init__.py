@@ -1,1 +1,0 @@
-"""Jobs made of several runs or systems: studies, comparisons and the demo."""

@@ -1,1 +1,0 @@
-"""Feature files: opening them, finding each image in them, and streaming it into the store."""

@@ -1,0 +1,1 @@
+"""Files, URLs, limits, errors and the console."""
