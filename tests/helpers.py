@@ -74,6 +74,11 @@ def own_inputs(model, split):
     return inputs_for(model, split, resolve_task(model.config, split))
 
 
+def raw(features, scaling):
+    """What a batch's features were before they were centred and scaled."""
+    return np.float32(features * scaling.scale + np.array(scaling.centre or 0))
+
+
 def contents(folder):
     return {
         path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
@@ -128,3 +133,21 @@ def by_position(*rows):
 def cosines(a, b):
     a, b = (np.float64(x) / np.linalg.norm(np.float64(x), axis=1, keepdims=True) for x in (a, b))
     return (a * b).sum(axis=1)
+
+
+def fake_java(folder, body):
+    program = folder / "my env/java"
+    program.parent.mkdir()
+    program.write_text(f"#!{sys.executable}\nimport json, sys\n{body}\n")
+    program.chmod(0o755)
+    return str(program)
+
+
+STAND_IN_SPICE = """
+if "-version" in sys.argv:
+    print('openjdk version "{}"', file=sys.stderr)
+    sys.exit()
+images = json.load(open(sys.argv[sys.argv.index("edu.anu.spice.SpiceScorer") + 1]))
+found = [dict(image_id=i["image_id"], scores=dict(All=dict(f=len(i["refs"]) / 10))) for i in images]
+json.dump(found[::-1], open(sys.argv[sys.argv.index("-out") + 1], "w"))
+"""

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
-from helpers import ROOT, TINY, as_arguments, invoke, spawn
+from helpers import ROOT, TINY, as_arguments, invoke, raw, spawn
 
 import mmcap
 from mmcap import MmcapError, models
@@ -70,8 +70,8 @@ def test_a_plugins_model_trains_evaluates_and_exports(gated, tmp_path):
     search = jax.export.deserialize(bytearray((tmp_path / "search.jax").read_bytes()))
     dataset = loaded.dataset()
     (inputs,) = dataset.inputs("val")
-    raw = {name: inputs[name] * np.float32(dataset.scale) for name in ("image", "objects")}
-    tokens = search.call(raw | {"object_count": inputs["object_count"]})
+    features = {name: raw(inputs[name], scaling) for name, scaling in dataset.scalings.items()}
+    tokens = search.call(features | {"object_count": inputs["object_count"]})
     expected = [result["caption"] for result in mmcap.generate(gated, "val")]
     assert list(map(loaded.vocabulary.decode, tokens)) == expected
 

@@ -11,7 +11,7 @@ data:
   min_count: 3
   rare_words: drop
   max_words: 128
-  normalize: true
+  normalize: rms
   object_threshold: 0.5
   max_objects: 7
   object_order: score

@@ -2,8 +2,6 @@
 #   mmcap train elliott/mlm_fast --data DATA --out RUN
 # An image that enters at every step is learned from sooner, and a falling rate needs few epochs.
 base: elliott/mlm
-data:
-  feature_length: 4.0  # longer vectors would saturate the LSTM's gates
 model:
   image: every
 train:

@@ -7,6 +7,7 @@ data:
   source: en
   pairing: translations
   subwords: 5000
+  normalize: rms  # as the shipped `captioner` was trained
   drop_source: 0.1
   drop_image: 0.4
 model:

@@ -6,6 +6,7 @@ base: translator/images
 data:
   target: en
   subwords: 3000
+  normalize: rms  # the noise and `remember` were tuned without centring
   text_noise: 0.3
 model:
   layers: 1

@@ -165,6 +165,7 @@ def config_class(kind: str, origin: object) -> type[ModelConfig]:
 T = TypeVar("T")
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+Normalize = Literal[True, False, "rms"]
 Bucket = tuple[PositiveInt, PositiveInt]  # items (objects and the whole image), words
 
 
@@ -180,7 +181,7 @@ class DataConfig:
     min_count: PositiveInt = 3
     rare_words: Literal["drop", "unk"] = "drop"
     max_words: PositiveInt = 128
-    normalize: bool = True
+    normalize: Normalize = True
     feature_length: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
     object_threshold: NonNegativeFloat = 0.5
     max_objects: PositiveInt = 7

@@ -1,7 +1,7 @@
 """The one place where examples become the arrays that a model reads."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -19,6 +19,7 @@ from mmcap.data.rows import (
     read_rows,
     select_objects,
 )
+from mmcap.data.scaling import Scaling, scaled, terms_of
 from mmcap.data.store import Split
 from mmcap.text.vocabulary import SpecialTokens, Vocabulary
 
@@ -77,7 +78,7 @@ class Batch(TypedDict, total=False):
 
     Attributes:
         index: (batch,) int32. The place of the row's image in its split, or -1 for padding.
-        image: (batch, width) float32. The image vector, divided by the features' scale.
+        image: (batch, width) float32. The image vector, centred and scaled.
         objects: (batch, objects, width) float32. The objects likewise, and then zeros.
         object_count: (batch,) int32. The number of real objects.
         object_boxes: (batch, objects, 4) float32. Each object's x1, y1, x2, y2, from 0 to 1.
@@ -121,14 +122,6 @@ ARRAYS = {name: _layout(annotation) for name, annotation in Batch.__annotations_
 _WIDTH_STEP = 8
 
 
-def reciprocal(scale: float) -> np.float32:
-    """The factor that scales features, on the host and on the device alike.
-
-    XLA turns some divisions into such a product, which rounds differently from NumPy's division.
-    """
-    return np.float32(1 / scale)
-
-
 @dataclass(frozen=True)
 class SourceSentences:
     """Every source sentence, grouped by image: its tokens, or the source model's vector."""
@@ -154,7 +147,7 @@ class SplitInputs:
     rows: Int[np.ndarray, " images"]
     objects: Ragged | None = None
     sources: SourceSentences | None = None
-    scale: float = 1.0  # image and object features are divided by it
+    scalings: Mapping[str, Scaling] = field(default_factory=dict)
     language: int = 0  # the place of the language to write among the model's
     from_text: bool = False  # whether the image vectors were made from captions
 
@@ -242,9 +235,7 @@ class SplitInputs:
     def read(self, located: Arrays) -> Arrays:
         """Replace the row numbers of `locate` by the features."""
         features = {name: read_rows(x.array, located[name]) for name, x in self.stored.items()}
-        for name in features.keys() & FEATURES:
-            features[name] *= reciprocal(self.scale)
-        return located | features
+        return scaled(located | features, terms_of(self.scalings))
 
     def gather(self, images: Rows, items: int, sentences: Rows | int = 0, words: int = 0) -> Arrays:
         """The inputs of these images. A FILLER row repeats the first image of the split.

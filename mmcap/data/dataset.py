@@ -8,8 +8,9 @@ from typing import Any, cast
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from mmcap.config.keys import Config, DataConfig, TrainConfig
+from mmcap.config.keys import Config, DataConfig, Normalize, TrainConfig
 from mmcap.data.batches import (
+    FEATURES,
     FILLER,
     OBJECT_DETAILS,
     Batch,
@@ -22,7 +23,7 @@ from mmcap.data.batches import (
 )
 from mmcap.data.captions import References, choose_language, language_code, split_name
 from mmcap.data.feed import Feed
-from mmcap.data.statistics import feature_scale
+from mmcap.data.scaling import Scaling, fit_scaling
 from mmcap.data.store import Split, Store
 from mmcap.io.errors import MmcapError
 from mmcap.io.files import PathLike
@@ -85,7 +86,7 @@ class Dataset:
             "file" for objects without scores.
         max_words: `batches` cuts captions after this many tokens.
         pairing: How `batches` picks among several source sentences: "random" or "aligned".
-        normalize: Whether to divide the features by the training images' root mean square.
+        normalize: Whether to centre and scale the features. "rms" only scales them.
 
     >>> dataset = Dataset("data")
     >>> vocabulary = dataset.vocabulary(min_count=1)
@@ -108,7 +109,7 @@ class Dataset:
         object_order: str | None = None,
         max_words: int = 128,
         pairing: str = "random",
-        normalize: bool = True,
+        normalize: Normalize = True,
     ) -> None:
         self.store = store = Store(path)
         lang = choose_language("lang", lang and language_code(lang), store.languages or ["en"])
@@ -141,16 +142,23 @@ class Dataset:
         return list(self.store.languages)
 
     @cached_property
-    def scale(self) -> float:
-        """The number that the features are divided by."""
+    def scalings(self) -> dict[str, Scaling]:
+        """The `centre` and the `scale` of "image" and of "objects", from the training split."""
         if not (self.config.normalize and self.store.arrays):
-            return 1.0
+            return {}
         if "train" not in self.splits:
             raise MmcapError(
                 f"{self.store.path} has no train split to take the features' scale from. Open it "
                 "with the `dataset` method of a loaded model, or pass normalize=False."
             )
-        return feature_scale(self._open("train")[0])
+        split, task = self._open("train")
+        names = sorted(task.inputs & FEATURES)
+        return {name: fit_scaling(split, name, self.config) for name in names}
+
+    @property
+    def scale(self) -> float:
+        """The number that the image vectors are divided by."""
+        return self.scalings.get("image", Scaling()).scale
 
     def _task(self, split: Split) -> Task:
         inputs = set()
@@ -173,7 +181,7 @@ class Dataset:
             if vocabulary is None:
                 raise MmcapError("the source sentences need a vocabulary. Pass it to `inputs`.")
             sources = SourceSentences.encode(split.captions(task.source), vocabulary)
-        return SplitInputs.of(split, task, self.config, 0, sources=sources, scale=self.scale)
+        return SplitInputs.of(split, task, self.config, 0, sources=sources, scalings=self.scalings)
 
     @checked
     def vocabulary(

@@ -12,6 +12,7 @@ from mmcap.config.keys import Config, DataConfig
 from mmcap.data.batches import FEATURES, FILLER, Arrays, Examples, SplitInputs, locate_batch
 from mmcap.data.plan import MAX_SHAPES, Plan, Shape, fastest_steps, fewer_shapes, interleaved
 from mmcap.data.rows import Stored, Table, select_objects
+from mmcap.data.scaling import Scaling, noise_deviation
 from mmcap.io.console import note, warn
 from mmcap.text.vocabulary import SpecialTokens
 
@@ -35,14 +36,15 @@ def with_noise(
     return batch | {"source": source, "image_mask": own < 1 - config.drop_image}
 
 
-def with_image_noise(batch: Arrays, config: DataConfig, from_text: bool) -> Arrays:
+def with_image_noise(batch: Arrays, config: DataConfig, inputs: SplitInputs) -> Arrays:
     """Say how much noise the training step is to add to the image vectors.
 
     Real photographs get a deviation of zero, so that their batches need no program of their own.
     """
     if not config.text_noise or "image" not in batch:
         return batch
-    deviation = config.text_noise if from_text else 0
+    scaling = inputs.scalings.get("image", Scaling())
+    deviation = noise_deviation(scaling, config) if inputs.from_text else 0
     return batch | {"image_noise": np.full(len(batch["image"]), deviation, np.float32)}
 
 
@@ -115,7 +117,7 @@ class _Part:
         batch = locate_batch(self.inputs, self.examples, np.zeros(0, int), 1, 1)
         if "source" in batch:
             batch = with_noise(batch, self.config.data, self.examples.special, np.zeros((0, 2)))
-        return tuple(sorted(with_image_noise(batch, self.config.data, self.inputs.from_text)))
+        return tuple(sorted(with_image_noise(batch, self.config.data, self.inputs)))
 
 
 class _PartEpoch:
@@ -148,7 +150,7 @@ class _PartEpoch:
         if "source" in batch:
             draws = self._draws(steps, shape[1])
             batch = with_noise(batch, part.config.data, part.examples.special, draws)
-        batch = with_image_noise(batch, part.config.data, part.inputs.from_text)
+        batch = with_image_noise(batch, part.config.data, part.inputs)
         axes = (len(self._rows), len(steps))
         return {name: x.reshape(axes + x.shape[1:]) for name, x in batch.items()}
 

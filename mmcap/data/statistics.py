@@ -25,7 +25,7 @@ class Profile:
     size: FiniteFloat  # the root mean square of all values
 
 
-def _rows(split: Split, name: str) -> tuple[np.ndarray, np.ndarray]:
+def feature_rows(split: Split, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The array behind a model's input, and the split's rows of it."""
     if name == "image" and "image" in split.arrays:
         return split.arrays["image"], split.rows
@@ -38,31 +38,22 @@ def _chunks(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     return (array[rows[start : start + step]] for start in range(0, len(rows), step))
 
 
-def _size(array: np.ndarray, rows: np.ndarray) -> float:
-    squares = sum(np.square(chunk, dtype=np.float64).sum() for chunk in _chunks(array, rows))
-    return math.sqrt(squares / max(1, len(rows) * array.shape[1]))
+def mean_of(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    sums = (chunk.sum(axis=0, dtype=np.float64) for chunk in _chunks(array, rows))
+    return sum(sums, np.zeros(array.shape[1])) / max(1, len(rows))
 
 
-def feature_scale(split: Split, length: float | None = None) -> float:
-    """What the split's image vectors, or else its objects, are divided by.
-
-    Their numbers then have a root mean square of 1, or their lengths one of `length`.
-    """
-    array, rows = _rows(split, "image")
-    size = _size(array, rows) or 1.0
-    return size if length is None else size * math.sqrt(array.shape[1]) / length
+def root_mean_square(array: np.ndarray, rows: np.ndarray, centre: np.ndarray | int = 0) -> float:
+    squares = (np.square(chunk - centre, dtype=np.float64).sum() for chunk in _chunks(array, rows))
+    return math.sqrt(sum(squares) / max(1, len(rows) * array.shape[1]))
 
 
 def profile(split: Split, name: str) -> Profile:
     """Describe an evenly spaced sample of the input `name`, which is image or objects."""
-    array, rows = _rows(split, name)
+    array, rows = feature_rows(split, name)
     rows = np.sort(rows)[:: 1 + len(rows) // _SAMPLE]
-    total = sum(
-        (chunk.sum(axis=0, dtype=np.float64) for chunk in _chunks(array, rows)),
-        np.zeros(array.shape[1]),
-    )
-    mean = [float(f"{value:.4g}") for value in total / max(1, len(rows))]
-    return Profile(len(rows), mean, _size(array, rows))
+    mean = [float(f"{value:.4g}") for value in mean_of(array, rows)]
+    return Profile(len(rows), mean, root_mean_square(array, rows))
 
 
 def look_unrelated(known: Profile, other: Profile) -> bool:

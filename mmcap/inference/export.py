@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from mmcap.config.decoding import takes_decode_options
-from mmcap.data.batches import ARRAYS, FEATURES, OBJECT_DETAILS, Task, reciprocal
+from mmcap.data.batches import ARRAYS, OBJECT_DETAILS, Task
+from mmcap.data.scaling import scaled, terms_of
 from mmcap.decoding import DecodeOptions, SpecialTokens, decode
 from mmcap.inference.inputs import tasks_for
 from mmcap.inference.model import Model, load
@@ -65,9 +66,7 @@ def _ended(source: Array, special: SpecialTokens) -> Array:
 def _inputs(model: Model, lang: str, given: dict[str, Array]) -> dict[str, Array]:
     """What the model reads, from raw features and source tokens."""
     batch, read = next(iter(given.values())).shape[0], model.module.reads & given.keys()
-    factor = reciprocal(model.metadata.scale)
-    inputs = given | {name: given[name] * factor for name in FEATURES & read}
-    inputs["language"] = jnp.full((batch,), model.config.targets.index(lang))
+    inputs = given | {"language": jnp.full((batch,), model.config.targets.index(lang))}
     if "source" in read:
         inputs["source"] = _ended(given["source"], model.vocabulary.special)
     if source := model.source:
@@ -76,7 +75,7 @@ def _inputs(model: Model, lang: str, given: dict[str, Array]) -> dict[str, Array
         outputs: Any = source.module.apply({"params": _constants(source)}, own, method="outputs")
         last = (given["source"] != special.pad).sum(axis=1)
         inputs["source_vector"] = outputs.hidden[jnp.arange(batch), last]
-    return inputs
+    return scaled(inputs, terms_of(model.metadata.scalings))
 
 
 @contextmanager

@@ -242,7 +242,7 @@ def inputs_for(
         sources = SourceSentences(_source_vectors(model.source, split, file), offsets)
     elif task.source:
         sources = SourceSentences.encode(split.captions(task.source), model.vocabulary)
-    given = {"scale": metadata.scale, "language": config.targets.index(task.lang)}
+    given = {"scalings": metadata.scalings, "language": config.targets.index(task.lang)}
     return SplitInputs.of(split, task, config.data, config.seed, sources=sources, **given)
 
 
@@ -251,14 +251,14 @@ def member_inputs(model: "Model", split: Split, tasks: list[Task]) -> list[Split
 
 
 class ModelDataset(Dataset):
-    """It takes the features' scale, the choice of objects and any source model from a model."""
+    """It takes the features' scaling, the choice of objects and any source model from a model."""
 
     def __init__(
         self, model: "Model", path: PathLike | None, lang: str | None, without: str | None
     ) -> None:
         self.model, self.lang, self._without = model, lang, without
         self.store, self._feeds = open_data(model, path), {}
-        self.config, self.scale = model.config.data, model.metadata.scale
+        self.config, self.scalings = model.config.data, model.metadata.scalings
         if without is not None:
             self.config = replace(self.config, drop_source=0.0, drop_image=0.0)
 

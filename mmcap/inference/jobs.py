@@ -26,6 +26,7 @@ from filelock import FileLock
 from mmcap.config.decoding import DecodeOptions
 from mmcap.data.containers import reading
 from mmcap.data.rows import Item
+from mmcap.data.scaling import Scaling
 from mmcap.distributed.hosts import Shard
 from mmcap.ingest.results import as_delimited
 from mmcap.io.console import note, progress_bar
@@ -58,7 +59,9 @@ def search_digest(model: "Model", options: DecodeOptions) -> str:
     """A digest of a model and of the resolved options that it decodes with."""
     weights, words = hashlib.sha256(), []
     for one in [x for member in model.members for x in (member, member.source) if x is not None]:
-        words.append((one.vocabulary.tokens, one.metadata.scale))
+        image = one.metadata.scalings.get("image", Scaling())
+        words.append((one.vocabulary.tokens, image.scale))
+        weights.update(np.array(image.centre).tobytes())
         if one.metadata.base is not None:
             weights.update(f"{one.metadata.base.digest} {one.config.model}".encode())
         for leaf in jax.tree.leaves(one.weights):

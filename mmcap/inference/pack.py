@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from mmcap.data.scaling import Scaling
 from mmcap.data.store import Split, Store
 from mmcap.inference.inputs import check_features
 from mmcap.inference.model import Model, load
@@ -176,11 +177,13 @@ def remember(
         np.concatenate([split.arrays[name][split.rows] for split in splits]).astype(np.float32)
         for name in ("sentence", "image")
     )
+    scaling = old.metadata.scalings.get("image", Scaling())
+    images -= scaling.terms[0]
     if "recall" in old.weights and not forget:
         known = jax.device_get(old.weights["recall"])
-        recall = _extended(known, sentences, images, old.metadata.scale)
+        recall = _extended(known, sentences, images, scaling.scale)
     else:
-        recall = recall_weights(sentences, images, old.metadata.scale)
+        recall = recall_weights(sentences, images, scaling.scale)
     seen = hashes_of(image for split in splits for image in split.ids)
     new = replace(
         old,

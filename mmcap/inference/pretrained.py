@@ -130,7 +130,7 @@ class _SmolVLM(Base):
         recipe = replace(published_recipe(name), digests={"backbone": self.published.digest})
         widths = {"image": smolvlm.token_count(self.published) * self._fields["hidden"]}
         data = TrainedOn("", "", extractor=name, recipe=recipe, arrays=["image"])
-        return load_config("vlm/lora", keys), RunMetadata(data, widths, 1.0, base=self.record)
+        return load_config("vlm/lora", keys), RunMetadata(data, widths, {}, base=self.record)
 
     def _weights(self) -> Params:
         tensors = self.published.tensors("model.text_model.") | self.published.tensors("lm_head.")
@@ -155,7 +155,7 @@ class _T5(Base):
         keys = {"data.more_targets": "fr,ro", "model.pretrained": self.published.name}
         config = load_config("t5/lora", keys | {"model.lora_rank": 0})
         widths = {"source": 1, "language": len(config.targets)}
-        return config, RunMetadata(TrainedOn("", ""), widths, 1.0, base=self.record)
+        return config, RunMetadata(TrainedOn("", ""), widths, {}, base=self.record)
 
     def module(self, config: Config, **more: Any) -> Captioner:
         source = language_name(str(config.data.source))

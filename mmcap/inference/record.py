@@ -1,6 +1,6 @@
 """What a new model records of the data that it is trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from mmcap.config.decoding import DecodeOptions
 from mmcap.config.keys import Config, ModelConfig
 from mmcap.data import Dataset
 from mmcap.data.batches import FEATURES, Task
+from mmcap.data.scaling import Scaling
 from mmcap.data.statistics import profile
 from mmcap.data.store import Split, Store
 from mmcap.inference.inputs import ModelDataset, feature_widths, resolve_task
@@ -75,7 +76,7 @@ def metadata_for(
     sets: Sequence[Store],
     parts: Sequence[TaskData],
     vocabulary: Vocabulary,
-    scale: float,
+    scalings: Mapping[str, Scaling],
     source_width: int,
 ) -> RunMetadata:
     """`source_width` is that of the source model's states, if there is such a model."""
@@ -88,7 +89,7 @@ def metadata_for(
     return RunMetadata(
         first,
         widths,
-        scale,
+        {name: scalings[name] for name in widths if name in scalings},
         profiles={name: profile(split, name) for name in profiled if name in widths},
         more_data=more,
         tasks=_tasks(config, parts),
@@ -155,7 +156,7 @@ def of_own_loop(
     parts = [TaskData(task, task.captioned(split))]
     width = source.module.hidden if source else 0
     metadata = metadata_for(
-        config, module.reads, [dataset.store], parts, vocabulary, dataset.scale, width
+        config, module.reads, [dataset.store], parts, vocabulary, dataset.scalings, width
     )
     images = images_of(parts)
     if parent is not None:

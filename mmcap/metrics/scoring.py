@@ -47,14 +47,20 @@ def choose(
     return [name for name in chosen if name not in ALWAYS]
 
 
+def obstacle(name: str, references: ReferenceSet) -> MetricError | None:
+    """Why a metric cannot work, if that is known before decoding. METEOR may lack Java, say."""
+    if name in METRICS and (check := METRICS[name].check):
+        try:
+            check(references)
+        except MetricError as error:
+            return error
+    return None
+
+
 def warn_of_failures(names: Iterable[str], references: ReferenceSet) -> None:
-    """Warn before decoding of each metric that cannot work, such as METEOR without Java."""
     for name in names:
-        if name in METRICS and (check := METRICS[name].check):
-            try:
-                check(references)
-            except MetricError as error:
-                warn(f"{name} will fail: {error}")
+        if error := obstacle(name, references):
+            warn(f"{name} will fail: {error}")
 
 
 @dataclass

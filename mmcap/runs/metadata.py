@@ -7,14 +7,15 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import UInt64
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 
 from mmcap.data.batches import Task
 from mmcap.data.captions import ImageId
+from mmcap.data.scaling import Scaling
 from mmcap.data.statistics import Profile
 from mmcap.data.store import Recipe, Store
 from mmcap.ingest.records import IMAGE_EXTENSION
@@ -79,7 +80,7 @@ class BaseRecord:
 class RunMetadata:
     data: TrainedOn
     widths: dict[str, PositiveInt]
-    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    scalings: dict[str, Scaling]  # by the name of the input
     profiles: dict[Literal["image", "objects"], Profile] = field(default_factory=dict)
     more_data: list[TrainedOn] = field(default_factory=list)
     tasks: list[TrainedTask] = field(default_factory=list)

@@ -25,9 +25,16 @@ def _task(text: Any) -> Any:
     return {"lang": found[1], "sees": bool(found[2]), "source": found[3]}
 
 
+def upgraded_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Before features were centred, `data.normalize=true` only scaled them."""
+    return {**keys, "data.normalize": "rms" if keys.get("data.normalize", True) else False}
+
+
 def upgraded(content: dict[str, Any], config: Config) -> dict[str, Any]:
     """The content of `run.json` as version 4 has it. Damaged parts are left for validation."""
     content = content | {"data": _with_arrays(content.get("data"))}
+    scaling = {"scale": content.pop("scale", None)}
+    content["scalings"] = {"image": scaling, "objects": scaling}
     for key, convert in (("more_data", _with_arrays), ("tasks", _task)):
         if isinstance(content.get(key), list):
             content[key] = list(map(convert, content[key]))

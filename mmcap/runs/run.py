@@ -121,6 +121,8 @@ class Run:
         self.path = Path(path)
         content = open_folder(self.path / _MARKER, "run", VERSION)
         keys = dotted(read_yaml(self.path / _CONFIG, utf8=True))
+        if content["version"] < VERSION:
+            keys = migrations.upgraded_keys(keys)
         self.config = from_keys(keys, self.path / _CONFIG)
         if self.config.data.target is None:
             raise self.inconsistent()

@@ -20,7 +20,7 @@ from mmcap.io.files import PathLike
 from mmcap.io.validation import checked, takes_urls
 from mmcap.io.writing import as_csv
 from mmcap.metrics.references import ReferenceSet, ScoringOptions
-from mmcap.metrics.scoring import warn_of_failures
+from mmcap.metrics.scoring import obstacle, warn_of_failures
 from mmcap.runs.metadata import best_epoch
 from mmcap.runs.run import Run, is_run
 from mmcap.studies.measure import measure, one_tokenizer
@@ -37,7 +37,7 @@ from mmcap.studies.study import Cell, Study, grid, load_study, settings_text, sw
 from mmcap.studies.study_folder import Outcome, StudyFolder, StudySystem
 from mmcap.studies.summary import Result, Row, Scoring, direction, spread, summarise
 from mmcap.training.loop import DivergedError
-from mmcap.training.resuming import check_same, with_stored_limit
+from mmcap.training.resuming import check_same, is_uncentred, with_stored_limit
 from mmcap.training.train import Job, train_runs
 
 _SWEEP_SPLIT = "val"
@@ -81,6 +81,32 @@ def _set_aside_if_source_changed(path: Path, source: Model) -> None:
         note(f"{path.name} starts anew, as its source model has changed. Its files are in {aside}.")
 
 
+def _scaled_as_begun(cells: list[Cell], out: Path) -> list[Cell]:
+    """A study that was begun without centring goes on without it, so that its runs compare."""
+
+    def began_uncentred(cell: Cell) -> bool:
+        paths = (out / folder / f"{cell.name}.json" for folder in ("scores", "sweep"))
+        stored = [Outcome.load(path).config.data.normalize for path in paths if path.exists()]
+        return "rms" in stored or is_uncentred(out / "runs" / cell.run_name)
+
+    def uncentred(config: Config) -> Config:
+        if config.data.normalize is not True:
+            return config
+        return replace(config, data=replace(config.data, normalize="rms"))
+
+    if not any(began_uncentred(cell) for cell in cells if cell.config.data.normalize is True):
+        return cells
+    note(f"{out} was begun with data.normalize=rms, and all of its runs keep that")
+    return [
+        cell._replace(
+            config=uncentred(cell.config),
+            trained=uncentred(cell.trained),
+            source=cell.source and uncentred(cell.source),
+        )
+        for cell in cells
+    ]
+
+
 class Runner:
     """Trains a study's runs and scores them, unless their scores are stored already."""
 
@@ -92,7 +118,6 @@ class Runner:
             names = [(cell.name, study.tokenizer or self._own_tokenizer(cell)) for cell in own]
             advice = "Give the study a key `tokenizer`."
             self._tokenizers[group, lang] = one_tokenizer(names, lang, advice)
-        self.final = self.stage(study, "scores")
 
     def _own_tokenizer(self, cell: Cell) -> str | None:
         """A run from before tokenisers could be chosen keeps `ptb`, and so do its scores."""
@@ -137,7 +162,8 @@ class Runner:
     def _measure(self, cell: Cell, run: Run, stage: Stage) -> Outcome:
         decode = with_stored_limit(cell.config, run.config).decode
         model = replace(Model.of_run(run), config=replace(run.config, decode=decode))
-        out = run.path / f"captions-{stage.split.name}.json" if stage is self.final else None
+        is_final = stage.folder.name == "scores"
+        out = run.path / f"captions-{stage.split.name}.json" if is_final else None
         references, history = stage.references_of(cell), model.history
         result, _ = measure(model, stage.split, references, stage.scoring, out)
         training = {
@@ -248,6 +274,16 @@ def _sweep_table(rows: Sequence[Row]) -> TextTable:
     return TextTable(f"{group}: sweep on the {_SWEEP_SPLIT} split", lines, [remark])
 
 
+def _with_installed_metrics(study: Study, references: Iterable[ReferenceSet]) -> Study:
+    metrics = list(study.metrics)
+    for name in study.if_installed:
+        if errors := [error for one in references if (error := obstacle(name, one))]:
+            note(f"{name} is left out. {errors[0]}")
+        elif name not in metrics:
+            metrics.append(name)
+    return replace(study, metrics=metrics)
+
+
 def _systems(study: Study, cells: Sequence[Cell], has_chosen: bool) -> list[StudySystem]:
     systems = []
     baseline_first = sorted(cells, key=lambda cell: cell.system not in study.baselines[:1])
@@ -275,7 +311,13 @@ def _tables(
         seeds = {one[0].system: one for one in own}
         scored = {name: [results[cell.name] for cell in one] for name, one in seeds.items()}
         rows = summarise(study, scored, group)
-        tables += score_tables(rows, study.baselines, subject, f"{group}: ").values()
+        remarks = []
+        if study.published:
+            remarks.append(f"The paper's figures are from {study.published.source}.")
+            figures = study.published.scores.get(group, {})
+            for row in rows:
+                row["published"] = figures.get(row["system"], {}).get(row["metric"])
+        tables += score_tables(rows, study.baselines, subject, f"{group}: ", remarks).values()
         if candidates := [row for row in sweep if row["group"] == group]:
             tables.append(_sweep_table(candidates))
         if sweep:
@@ -332,7 +374,11 @@ def ablate(
     dataset.verify()
     loaded = load_study(path, {} if seeds is None else {"seeds": list(seeds)})
     cells = grid(loaded, path.parent, parse_overrides(overrides), dataset)
+    cells = _scaled_as_begun(cells, Path(out))
     folder, runner = StudyFolder(Path(out), overwrite), Runner(loaded, cells, dataset, Path(out))
+    final = runner.stage(loaded, "scores")
+    loaded = _with_installed_metrics(loaded, final.references.values())
+    final = final._replace(scoring=loaded)
     names, stage = list(TABLE_FILES), None
     if swept := [cell for cell in cells if cell.settings]:
         scoring = Scoring(split=_SWEEP_SPLIT, metrics=[sweep_metric(loaded, swept)])
@@ -350,7 +396,7 @@ def ablate(
     beaten = {row["candidate"] for row in sweep if not row["chosen"]}
     cells, results = [cell for cell in cells if cell.candidate not in beaten], {}
     for batch in _grouped(cells, batch_by):
-        for cell, outcome in zip(batch, runner.outcomes(batch, runner.final), strict=True):
+        for cell, outcome in zip(batch, runner.outcomes(batch, final), strict=True):
             results[cell.name] = outcome.result
     rows, files = _tables(loaded, cells, results, sweep)
     hosts.on_lead(folder.finish, _systems(loaded, cells, has_chosen=True), files)

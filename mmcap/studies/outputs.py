@@ -176,15 +176,21 @@ def _test_notes(rows: Sequence[Row], baselines: Sequence[str]) -> list[str]:
     return notes
 
 
-def scores_table(rows: Sequence[Row], baselines: Sequence[str], title: str) -> TextTable:
+def scores_table(
+    rows: Sequence[Row], baselines: Sequence[str], title: str, remarks: Sequence[str] = ()
+) -> TextTable:
     """A row for each system, with the best in bold and a mark for each baseline it differs from."""
     lines: dict[str, Row] = {}
+    published = {row["metric"] for row in rows if row.get("published") is not None}
     for row in rows:
         p_values = {mark: row[f"holm_p_{name}"] for name, mark in _marks(baselines).items()}
         marks = "".join(mark for mark, p in p_values.items() if p is not None and p <= _LEVEL)
         line = lines.setdefault(row["system"], {"system": row["system"]})
         line[row["metric"]] = Entry(score_text(row), row["best"], marks)
-    notes = []
+        if row["metric"] in published:
+            figure = "-" if row["published"] is None else str(row["published"])
+            line[f"{row['metric']} (paper)"] = Entry(figure)
+    notes = list(remarks)
     if any(row["best"] for row in rows):
         notes.append("The best score is in bold.")
     if any(row.get("low") is not None for row in rows):
@@ -203,11 +209,15 @@ def _p_lines(rows: Sequence[Row], baselines: Sequence[str], kind: str) -> list[R
 
 
 def score_tables(
-    rows: Sequence[Row], baselines: Sequence[str], subject: str, prefix: str = ""
+    rows: Sequence[Row],
+    baselines: Sequence[str],
+    subject: str,
+    prefix: str = "",
+    remarks: Sequence[str] = (),
 ) -> dict[str, TextTable]:
     """One group's scores, the p-values behind their marks, and those over images alone."""
     return {
-        "scores": scores_table(rows, baselines, prefix + subject),
+        "scores": scores_table(rows, baselines, prefix + subject, remarks),
         "corrected": TextTable(
             f"{prefix}p-values behind the marks, after Holm's correction",
             _p_lines(rows, baselines, "holm_p"),

@@ -44,6 +44,14 @@ class SystemConfig:
     sweep: Keys = field(default_factory=dict)
 
 
+@dataclass(frozen=True, config=STRICT)
+class Published:
+    """A paper's figures, to print beside the study's."""
+
+    source: str
+    scores: dict[Name, dict[Name, dict[str, float]]]  # by group, system and metric
+
+
 @dataclass(frozen=True, config=STRICT, kw_only=True)
 class Study(Scoring):
     systems: Annotated[dict[Name, SystemConfig], Field(min_length=1)]
@@ -56,6 +64,8 @@ class Study(Scoring):
     overrides: Keys = field(default_factory=dict)
     sweep: Keys = field(default_factory=dict)
     select: str | None = None  # the metric that chooses among candidates; by default the first
+    if_installed: list[str] = field(default_factory=list)  # metrics to add if they can be scored
+    published: Published | None = None
 
 
 def settings_text(settings: Keys) -> str:
@@ -121,11 +131,18 @@ def load_study(path: Path, replacements: Keys) -> Study:
     for baseline in study.baselines:
         if baseline not in study.systems:
             raise MmcapError(f"{path}: {unknown('baseline', baseline, study.systems)}")
+    for group, systems in (study.published.scores if study.published else {}).items():
+        if group not in study.groups:
+            raise MmcapError(f"{path}: {unknown('group in `published`', group, study.groups)}")
+        for name, scores in systems.items():
+            if name not in study.systems:
+                raise MmcapError(f"{path}: {unknown('system in `published`', name, study.systems)}")
+            choose(list(scores), MODEL_METRICS)
     metrics = choose(study.metrics, MODEL_METRICS)
     choose([study.control_metric], MODEL_METRICS)
     if not metrics:
         raise MmcapError("the study names no metric. Give it `metrics: [bleu4, cider]`.")
-    return replace(study, metrics=metrics)
+    return replace(study, metrics=metrics, if_installed=choose(study.if_installed))
 
 
 def _sweep_of(owner: Study | SystemConfig) -> Sweep:

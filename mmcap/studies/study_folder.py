@@ -21,6 +21,7 @@ from mmcap.io.errors import MmcapError
 from mmcap.io.files import read_utf8, read_versioned
 from mmcap.io.validation import validate
 from mmcap.io.writing import is_vacant, staged, write_versioned
+from mmcap.runs.migrations import upgraded_keys
 from mmcap.runs.run import is_run
 from mmcap.studies.outputs import OutputFolder
 from mmcap.studies.study import VOCABULARY_KEYS
@@ -31,11 +32,15 @@ _INDEX, _INDEX_VERSION = "study.json", 1
 _PLAIN = ("fingerprint", "split", "tokenizer", "mask_source", "training", "scores", "controls")
 
 
-def _added_in_version_2(content: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 has these settings only in its signatures."""
+def _changed_in_version_2(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has the tokeniser and the masked share only in its signatures."""
     scored = filter(None, [content["scores"], *content["controls"].values()])
     parts = dict(x.partition(":")[::2] for one in scored for x in one["signature"].split("|"))
-    return {"tokenizer": parts.get("tok", "ptb"), "mask_source": float(parts.get("mask_source", 0))}
+    return {
+        "tokenizer": parts.get("tok", "ptb"),
+        "mask_source": float(parts.get("mask_source", 0)),
+        "config": upgraded_keys(content["config"]),
+    }
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Outcome:
     def load(cls, path: Path) -> "Outcome":
         content = read_versioned(path, _RESULT, _RESULT_VERSION)
         if content["version"] == 1:
-            content |= _added_in_version_2(content)
+            content |= _changed_in_version_2(content)
         try:
             with np.load(path.with_suffix(".npz")) as archive:
                 statistics = dict(archive)

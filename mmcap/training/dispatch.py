@@ -17,9 +17,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mmcap.config.keys import TrainConfig, for_step
-from mmcap.data.batches import ARRAYS, FEATURES, Arrays, reciprocal
+from mmcap.data.batches import ARRAYS, Arrays
 from mmcap.data.feed import Feed, Layout
 from mmcap.data.rows import Table, tables_of
+from mmcap.data.scaling import Terms, scaled, terms_of
 from mmcap.data.stream import open_stream, prefetched
 from mmcap.distributed import devices, hosts
 from mmcap.io.console import note, warn
@@ -40,7 +41,7 @@ class Schedule(NamedTuple):
     layouts: Int[np.ndarray, " steps"]  # each step's place among the layouts
     seed: Any
     learning_rates: Float[np.ndarray, "*seeds steps"]
-    factor: Any  # by which the features are multiplied
+    scaling: Mapping[str, Terms]
     tables: Mapping[str, Array]  # the resident features, if any
     base: Params = None  # the frozen weights of a pretrained model
 
@@ -64,7 +65,9 @@ def stacked(trees: Sequence[Any], seeds: int, axis: int = 0) -> Any:
     return jax.tree.map(lambda *xs: np.stack(xs, axis), *trees, *spare)
 
 
-def _batch(layout: Layout, rows: Arrays, tables: Mapping[str, Array], factor: Any) -> Any:
+def _batch(
+    layout: Layout, rows: Arrays, tables: Mapping[str, Array], scaling: Mapping[str, Terms]
+) -> Any:
     """The batch that `SplitInputs.read` would give for one step of a chunk."""
     widths = {"objects": layout.items - 1, "steps": layout.steps, "words": layout.steps}
     batch = {}
@@ -75,9 +78,8 @@ def _batch(layout: Layout, rows: Arrays, tables: Mapping[str, Array], factor: An
             array = array[:, : widths[axes[0]]]
         if name in tables:
             array = tables[name][array]
-        array = array.astype(dtype)
-        batch[name] = array * factor if name in FEATURES else array
-    return batch
+        batch[name] = array.astype(dtype)
+    return scaled(batch, scaling)
 
 
 @cache
@@ -91,9 +93,9 @@ def make_steps(
     update = make_update(model, config)
 
     def run(state: TrainState, schedule: Schedule, chunk: Arrays) -> TrainState:
-        def one(layout: Layout, state: TrainState, settings: Any, factor: Any, rows: Any) -> Any:
+        def one(layout: Layout, state: TrainState, settings: Any, scaling: Any, rows: Any) -> Any:
             return update(
-                state, settings, _batch(layout, rows, schedule.tables, factor), schedule.base
+                state, settings, _batch(layout, rows, schedule.tables, scaling), schedule.base
             )
 
         branches: list[Any] = [partial(one, layout) for layout in layouts]
@@ -107,7 +109,7 @@ def make_steps(
             rows = {name: take(x, 2 if several_seeds else 1) for name, x in chunk.items()}
             settings = Settings(schedule.seed, take(schedule.learning_rates, -1))
             layout = take(schedule.layouts, 0)
-            return jax.lax.switch(layout, branches, state, settings, schedule.factor, rows)
+            return jax.lax.switch(layout, branches, state, settings, schedule.scaling, rows)
 
         if len(schedule.layouts) == 1:  # without a loop, XLA need not copy the state
             return step(0, state)
@@ -146,10 +148,10 @@ def _sampled(
 ) -> tuple[tuple[Layout], Arrays, list[dict[str, float]]]:
     """Turn a chunk of one step's images into one of their weighted samples, already scaled."""
     assert trainer.sampler is not None
-    rows, factor = {k: x[:, 0] for k, x in chunk.items()}, reciprocal(trainer.model.metadata.scale)
+    rows = {name: x[:, 0] for name, x in chunk.items()}
     model, place = trainer.model_with(state.params), (trainer.place[0], step)
     model = replace(model, network=model.module.for_training())
-    images = _batch(layout, rows, {}, factor)
+    images = _batch(layout, rows, {}, terms_of(model.metadata.scalings))
     batch, counts = trainer.sampler(model, images, trainer.feed.part_of(step), place)
     layout = Layout(tuple(sorted(batch)), layout.items, max(layout.steps, batch["tokens"].shape[1]))
     return (layout,), {name: x[:, None] for name, x in batch.items()}, [counts]
@@ -224,20 +226,20 @@ class Dispatcher:
         places, chunks = self._chunks(trainers, starts)
         places = np.pad(places, (0, self.steps))
         seeds = stacked([np.uint32(one.model.config.seed) for one in trainers], self.seeds)
-        factors = stacked([reciprocal(one.model.metadata.scale) for one in trainers], self.seeds)
+        terms = stacked([terms_of(one.model.metadata.scalings) for one in trainers], self.seeds)
         rates = stacked([np.pad(x.learning_rates(), (0, self.steps)) for x in trainers], self.seeds)
         previous, base = None, model.base and model.base.params
         with closing(chunks):
             for start, (chunk, counts) in zip(starts, chunks, strict=True):
                 count, own = min(self.steps, len(feed) - start), slice(start, start + self.steps)
-                layouts, chosen, factor = feed.layouts, places[own], factors
+                layouts, chosen, scaling = feed.layouts, places[own], terms
                 if self.steps == 1:  # its layout is known, so its program needs no other
                     layouts, chosen = (layouts[places[start]],), np.zeros(1, np.int32)
                 if trainers[0].sampler:
                     layouts, chunk, counts = _sampled(trainers[0], state, layouts[0], chunk, start)
-                    factor = np.float32(1)
+                    scaling = {}
                 schedule = Schedule(
-                    np.int32(count), chosen, seeds, rates[..., own], factor, self._on_device, base
+                    np.int32(count), chosen, seeds, rates[..., own], scaling, self._on_device, base
                 )
                 state = program(layouts)(state, schedule, chunk)
                 # With one dispatch queued the device is never idle, few chunks wait in memory, and

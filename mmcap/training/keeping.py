@@ -43,6 +43,8 @@ def kept_keys(config: Config, parent: Config) -> dict[str, Any]:
         if reads & FEATURES and parent.data.more_targets and config.language in parent.targets:
             names += _TASK_KEYS
             kept["data.more_targets"] = [*parent.targets, *config.data.more_targets]
+    if declared_inputs(config) & declared_inputs(parent) & {*FEATURES, "source_vector"}:
+        names += ["data.normalize", "data.feature_length"]
     theirs = flatten(parent)
     return kept | {name: theirs[name] for name in names if name in theirs}
 

@@ -65,6 +65,13 @@ def with_stored_limit(config: Config, stored: Config) -> Config:
     return replace(config, decode=replace(config.decode, max_length=stored.decode.max_length))
 
 
+def is_uncentred(out: Path) -> bool:
+    """Whether a run has trained with `data.normalize=rms`, which it keeps when it is resumed."""
+    if not is_run(out) or (run := Run(out)).config.data.normalize != "rms":
+        return False
+    return any(any(one.checkpoints.steps()) for one in (run, run.source) if one and not one.packed)
+
+
 def check_same(stored: Stored, config: Config, fingerprint: str) -> None:
     """Refuse to go on with another config or data fingerprint, naming the difference."""
     if stored.fingerprint != fingerprint:

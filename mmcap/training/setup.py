@@ -11,8 +11,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from mmcap.config.keys import Config
 from mmcap.data.batches import FEATURES
 from mmcap.data.dataset import learn_vocabulary, tokenizer_of
-from mmcap.data.statistics import feature_scale
+from mmcap.data.scaling import Scaling, centring, fit_scaling
 from mmcap.data.store import Store
+from mmcap.distributed import hosts
 from mmcap.inference.evaluation import warn_if_trained_on
 from mmcap.inference.inputs import check_features, feature_widths, inputs_for, tasks_for
 from mmcap.inference.model import Model
@@ -31,7 +32,7 @@ from mmcap.io.writing import NOTHING, staged
 from mmcap.models.base import Params, declared_inputs
 from mmcap.models.registry import named_axes
 from mmcap.runs.metadata import Progress
-from mmcap.runs.run import SOURCE, Run, create_run
+from mmcap.runs.run import SOURCE, Run, create_run, write_settings
 from mmcap.text.tokenizer import Tokenizer
 from mmcap.text.vocabulary import Vocabulary
 from mmcap.training.keeping import rehearsal_data, write_rehearsal
@@ -113,17 +114,36 @@ def _check_self_critical(config: Config, parent: Model | None) -> None:
         )
 
 
-def _scale(config: Config, parts: Sequence[TaskData], parent: Model | None) -> float:
-    """What the features are divided by. Inherited weights need them as their own model had them."""
+def _scalings(
+    config: Config, parts: Sequence[TaskData], parent: Model | None
+) -> dict[str, Scaling]:
+    """Inherited weights need the features as their own model had them."""
     inputs, split = declared_inputs(config), with_features(parts)
-    if not feature_widths(inputs, split.arrays):
-        return 1.0
+    names = sorted(feature_widths(inputs, split.arrays).keys() & FEATURES)
+    inherited: dict[str, Scaling] = {}
     if parent is not None and (shared := inputs & FEATURES & parent.module.reads):
         check_features(parent, split, shared)
-        return parent.metadata.scale
-    if extracts_features(config) or not config.data.normalize:
-        return 1.0
-    return feature_scale(split, config.data.feature_length)
+        inherited = {name: parent.metadata.scalings.get(name, Scaling()) for name in shared}
+    if extracts_features(config):
+        return {}
+    if parent is not None and "source_vector" in inputs & parent.module.reads:
+        inherited["source_vector"] = parent.metadata.scalings.get("source_vector", Scaling())
+    own = (name for name in names if name not in inherited)
+    return inherited | {name: fit_scaling(split, name, config.data) for name in own}
+
+
+def centre_source_vectors(run: Run, sets: Sequence[Store]) -> None:
+    """Record their scaling, which is known only when the run's source model is finished."""
+    if run.config.data.normalize is not True or "source_vector" in run.metadata.scalings:
+        return
+    with muted():
+        part = training_data(run.config, sets)[0]
+    model = Model.of_run(run, None)
+    inputs = inputs_for(model, part.split, part.task, cache=run.path / "cache")
+    vectors = inputs.stored["source_vector"]
+    scalings = {"source_vector": centring(np.asarray(vectors.array), vectors.rows, run.config.data)}
+    run.metadata = replace(run.metadata, scalings=run.metadata.scalings | scalings)
+    hosts.on_lead(write_settings, run.path, run.config, run.metadata)
 
 
 def _check_freeze(model: Model) -> None:
@@ -190,7 +210,7 @@ def _create(
 ) -> None:
     with muted():
         parts, validation = training_data(config, sets), validation_data(config, sets)
-    reads, scale = declared_inputs(config), _scale(config, parts, parent)
+    reads, scalings = declared_inputs(config), _scalings(config, parts, parent)
     validation.split.captions(config.language)
     if parent is not None and set(config.data.more_targets) & set(parent.languages):
         write_rehearsal(folder, config, parts, parent)
@@ -209,7 +229,7 @@ def _create(
         config, vocabulary, parts, parent.options.max_length if parent else None
     )
     width = source.model.hidden if source else 0
-    metadata = metadata_for(config, reads, sets, parts, vocabulary, scale, width)
+    metadata = metadata_for(config, reads, sets, parts, vocabulary, scalings, width)
     metadata = replace(metadata, base=base.record if base else None)
     if any(known.size == 0 for known in metadata.profiles.values()):
         path = with_features(parts).data.path

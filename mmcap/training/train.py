@@ -28,12 +28,13 @@ from mmcap.training.resuming import (
     check_not_past_end,
     check_same,
     clear_failed_start,
+    is_uncentred,
     starting_config,
     warn_of_ignored_init,
     with_stored_limit,
 )
 from mmcap.training.schedule import is_finished
-from mmcap.training.setup import create
+from mmcap.training.setup import centre_source_vectors, create
 from mmcap.training.task_data import resolve, source_config, with_target
 
 
@@ -105,6 +106,7 @@ def train_runs(
             hosts.on_lead(locks.enter_context, lock)
             if run.source is not None:
                 _finish_source(run.source, job.source, sets)
+                centre_source_vectors(run, sets)
             _update(run, job.config, sets)
         fit(runs, sets, callbacks)
     return runs
@@ -155,6 +157,8 @@ def train(
     configure()
     hosts.connect()
     keys, sets = parse_overrides(overrides), _open_sets(data)
+    if load_config(config, keys).data.normalize is True and is_uncentred(Path(out)):
+        keys["data.normalize"] = "rms"
     resolved = load_config(config, keys)
     if (earlier := starting_config(Path(out), init)) is None:
         resolved = resolve(resolved, sets)

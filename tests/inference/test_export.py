@@ -5,7 +5,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from helpers import invoke, own_inputs
+from helpers import invoke, own_inputs, raw
 
 import mmcap
 from mmcap.data.store import Store
@@ -41,7 +41,7 @@ def test_jax_alone_runs_an_export_to_the_same_captions_at_any_batch_size(trained
         else:
             inputs = own_inputs(run, split).gather(np.arange(len(split)), 8)
             del inputs["index"]
-            inputs["objects"] *= run.metadata.scale
+            inputs["objects"] = raw(inputs["objects"], run.metadata.scalings["objects"])
         np.savez(tmp_path / name / "in.npz", **inputs | {"image": image})
         expected.append([x["caption"] for x in mmcap.generate(run, "test", beam=beam)])
     done = subprocess.run(

@@ -97,12 +97,14 @@ def test_the_source_vector_is_the_state_after_the_last_word(trained, data, contr
     vectors = own_inputs(run, split).sources.sentences
     params = tree.map(lambda x: torch.tensor(np.array(x)), run.source.params)
     params |= {"output_kernel": torch.eye(32), "output_bias": 0}  # so that the logits are h
+    scaling = run.source.metadata.scalings["image"]
+    centre = torch.tensor(scaling.centre)
     for row, (sentence,) in enumerate(split.captions("en")[:3]):
         words = run.source.vocabulary.encode(sentence)[:-1]
         example = {
             "tokens": [run.source.vocabulary.special.bos, *words],
-            "image": torch.tensor(split.arrays["image"][split.rows[row]])
-            / run.source.metadata.scale,
+            "image": (torch.tensor(split.arrays["image"][split.rows[row]]) - centre)
+            / scaling.scale,
         }
         assert_allclose(
             vectors[row],

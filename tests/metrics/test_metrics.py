@@ -1,12 +1,11 @@
 import gzip
 import json
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 import sacrebleu
-from helpers import needs_java, spawn
+from helpers import STAND_IN_SPICE, fake_java, needs_java, spawn
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
@@ -186,14 +185,6 @@ def test_line_breaks_and_pipes_do_not_move_captions_to_other_images():
     assert messy["meteor"] > 0
 
 
-def fake_java(folder, body):
-    program = folder / "my env/java"
-    program.parent.mkdir()
-    program.write_text(f"#!{sys.executable}\nimport json, sys\n{body}\n")
-    program.chmod(0o755)
-    return str(program)
-
-
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -219,16 +210,6 @@ def test_with_java_hidden_the_command_prints_the_rest_and_names_the_cause(tmp_pa
     assert done.stderr.splitlines()[-1].startswith("error: meteor failed: METEOR needs Java")
 
 
-STAND_IN = """
-if "-version" in sys.argv:
-    print('openjdk version "{}"', file=sys.stderr)
-    sys.exit()
-images = json.load(open(sys.argv[sys.argv.index("edu.anu.spice.SpiceScorer") + 1]))
-found = [dict(image_id=i["image_id"], scores=dict(All=dict(f=len(i["refs"]) / 10))) for i in images]
-json.dump(found[::-1], open(sys.argv[sys.argv.index("-out") + 1], "w"))
-"""
-
-
 @pytest.mark.parametrize(
     ("version", "jars", "lang", "cause"),
     [
@@ -239,7 +220,7 @@ json.dump(found[::-1], open(sys.argv[sys.argv.index("-out") + 1], "w"))
     ],
 )
 def test_spice_against_a_stand_in(tmp_path, monkeypatch, version, jars, lang, cause):
-    monkeypatch.setenv("MMCAP_SPICE_JAVA", fake_java(tmp_path, STAND_IN.format(version)))
+    monkeypatch.setenv("MMCAP_SPICE_JAVA", fake_java(tmp_path, STAND_IN_SPICE.format(version)))
     monkeypatch.setenv("MMCAP_CORENLP", str(tmp_path))
     for name in ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar") if jars else ():
         (tmp_path / name).touch()

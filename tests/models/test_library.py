@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import SIZES, TINY, random_model
+from helpers import SIZES, TINY, random_model, raw
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mmcap
@@ -108,7 +108,8 @@ def test_an_epoch_has_every_caption_once_with_its_own_image(data, scenes):
     dataset = Dataset(data, lang="de", source="en")
     vocabulary, references = dataset.vocabulary(), dataset.references("train")
     english, features = Dataset(data).references("train"), np.load(scenes / "features.npy")[:600]
-    assert dataset.scale == pytest.approx(np.sqrt((features**2).mean()))
+    features -= features.mean(axis=0)
+    assert dataset.scale == pytest.approx(np.sqrt((features**2).sum(axis=1).mean()) / 8)
     seen = []
     for batch in dataset.batches("train", vocabulary, 64, seed=1, epoch=2):
         assert {len(x) for x in batch.values()} == {64}
@@ -117,7 +118,7 @@ def test_an_epoch_has_every_caption_once_with_its_own_image(data, scenes):
             seen.append(image := batch["index"][row])
             for key, texts in (("targets", references), ("source", english)):
                 assert vocabulary.decode(batch[key][row]) + "." == texts[image][0].lower()
-            assert_allclose(batch["image"][row] * dataset.scale, features[image], rtol=1e-5)
+            assert_allclose(batch["image"][row] * dataset.scale, features[image], atol=1e-5)
     assert sorted(seen) == list(range(SIZES["train"]))
 
     def order(**how):
@@ -183,7 +184,8 @@ def test_caption_decodes_no_more_images_at_once_than_its_batch_size(data, scenes
     keys = TINY | {"model.kind": "counting", "train.max_epochs": 1}
     mmcap.train("elliott/mlm", data, tmp_path, keys)
     model, features = mmcap.load(tmp_path), np.load(scenes / "features.npy")[:7]
-    assert_allclose(model.inputs(features)["image"] * model.dataset().scale, features, rtol=1e-5)
+    scaling = model.dataset().scalings["image"]
+    assert_allclose(raw(model.inputs(features)["image"], scaling), features, atol=1e-5)
     expected = model.caption(features)
     sizes.clear()
     assert model.caption(features, batch_size=2) == expected

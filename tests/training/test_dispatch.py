@@ -17,6 +17,7 @@ from mmcap.config.keys import Config, DataConfig, TrainConfig
 from mmcap.data.batches import Examples, SourceSentences, SplitInputs, Task
 from mmcap.data.feed import Feed
 from mmcap.data.rows import Ragged, offsets_of, tables_of
+from mmcap.data.scaling import Scaling, terms_of
 from mmcap.data.stream import in_threads, prefetched
 from mmcap.distributed import devices
 from mmcap.runs.run import Run
@@ -85,6 +86,13 @@ def test_a_signal_saves_after_its_dispatch_and_another_loader_resumes(trained, d
     assert_same_run(tmp_path, trained("elliott/mlm"))
 
 
+SCALINGS = {
+    "image": Scaling(1.7, [0.1, -2, 3, 0.4, 5, 0]),
+    "objects": Scaling(0.3, [1, 2, 0.3, -4, 0.5, 6]),
+    "source_vector": Scaling(3.1),
+}
+
+
 def random_parts():
     """Parts that differ in their inputs, their data set and the type of their features."""
     random = np.random.default_rng(0)
@@ -96,7 +104,7 @@ def random_parts():
         counts = random.integers(0, 4, IMAGES)
         objects = Ragged(random.integers(300, size=counts.sum()), offsets_of(counts))
         task, rows = Task("en", frozenset(names), None), random.permutation(120)[:IMAGES]
-        inputs = SplitInputs(task, arrays, rows, objects, sources, scale=1.7)
+        inputs = SplitInputs(task, arrays, rows, objects, sources, scalings=SCALINGS)
         images = random.integers(IMAGES, size=1003)
         return inputs, Examples(
             sentences(len(images)), images, np.zeros_like(images), SpecialTokens()
@@ -140,7 +148,7 @@ def test_a_chunk_holds_the_batches_that_the_host_would_build(parts, resident, mo
     batch_of = jax.jit(dispatch._batch, static_argnums=0)
     for step, expected in enumerate(feed.epoch(3)):
         rows = {name: x[:, step] for name, x in chunk.items()}
-        batch = batch_of(feed.layouts[layouts[step]], rows, on_device, np.float32(1 / 1.7))
+        batch = batch_of(feed.layouts[layouts[step]], rows, on_device, terms_of(SCALINGS))
         assert batch.keys() == expected.keys()
         for name in batch:
             assert_array_equal(np.asarray(batch[name]), expected[name], strict=True)

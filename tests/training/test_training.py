@@ -218,6 +218,6 @@ def test_the_scale_of_the_features_changes_nothing(trained, scenes, tmp_path):
     )
     mmcap.train("elliott/mlm", tmp_path / "data", tmp_path / "run", GERMAN)
     assert metrics_of(tmp_path / "run") == metrics_of(trained("elliott/mlm"))
-    assert Run(tmp_path / "run").metadata.scale == pytest.approx(
-        256 * np.sqrt((features[:600] ** 2).mean())
+    assert Run(tmp_path / "run").metadata.scalings["image"].scale == pytest.approx(
+        256 * np.sqrt(features[:600].var(axis=0).sum()) / 8
     )

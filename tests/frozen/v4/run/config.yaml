@@ -12,8 +12,7 @@ data:
   min_count: 3
   rare_words: drop
   max_words: 128
-  normalize: true
-  feature_length:
+  normalize: rms
   object_threshold: 0.5
   max_objects: 7
   object_order: score

@@ -11,8 +11,7 @@ data:
   min_count: 3
   rare_words: unk
   max_words: 128
-  normalize: true
-  feature_length:
+  normalize: rms
   object_threshold: 0.5
   max_objects: 7
   object_order: file
