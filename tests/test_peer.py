@@ -41,7 +41,7 @@ def as_torch(params):
 def test_one_update_from_the_same_weights_is_the_same(side, workload, tmp_path, monkeypatch):
     from bench import ours, peer
 
-    job = workload(10, "model.dropout=0", "data.normalize=false", "data.mask_source=0")
+    job = workload(10, "model.dropout=0", "data.mask_source=0")
     trainers, peers = [], []
     make_trainer, make_optimisers = ours._trainer, peer.train._optimisers
     monkeypatch.setattr(
@@ -50,17 +50,9 @@ def test_one_update_from_the_same_weights_is_the_same(side, workload, tmp_path, 
     our_epoch = ours.training("mmcap", *job, tmp_path)
     before = as_torch(trainers[0].state.params)
 
-    def from_our_weights(model, config):
-        for name, weight in model.named_parameters():
-            if "bias_hh" in name:  # PyTorch's LSTM has a second bias, which is held at zero
-                weight.data.zero_()
-                weight.register_hook(torch.zeros_like)
-            else:
-                weight.data.copy_(before[name])
-        peers.append(model)
-        return make_optimisers(model, config)
-
-    monkeypatch.setattr(peer.train, "_optimisers", from_our_weights)
+    monkeypatch.setattr(
+        peer.train, "_optimisers", lambda *x: peers.append(x[0]) or make_optimisers(*x)
+    )
     tokens, loss = our_epoch()
     assert peer.training(side, *job, tmp_path)() == (tokens, pytest.approx(loss, rel=1e-5))
     theirs = peers[0].state_dict()
@@ -69,6 +61,16 @@ def test_one_update_from_the_same_weights_is_the_same(side, workload, tmp_path, 
         assert change.abs().max() > 0, name
         # Adam's first step is ill-conditioned for a single weight whose gradient is near zero.
         assert (theirs[name].cpu() - after).norm() < 1e-3 * change.norm(), name
+
+
+def test_the_benchmark_fails_when_the_losses_disagree(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from bench.compare import check_losses
+
+    check_losses("mat", {"mmcap": 3.4, "pytorch": 3.5})
+    for loss in (4.9, float("nan")):
+        with pytest.raises(SystemExit, match="not do the same work"):
+            check_losses("mat", {"mmcap": 3.4, "pytorch": loss})
 
 
 def test_the_peer_decodes_to_the_same_captions(workload, tmp_path):

@@ -70,3 +70,4 @@ decode:
   no_repeat: 0
   batch_size: 512
   precision: float32
+  early_stopping: true

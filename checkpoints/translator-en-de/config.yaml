@@ -54,3 +54,4 @@ decode:
   length_penalty: 1.0
   no_repeat: 0
   batch_size: 512
+  early_stopping: true

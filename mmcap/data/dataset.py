@@ -28,7 +28,7 @@ from mmcap.data.store import Split, Store
 from mmcap.io.errors import MmcapError
 from mmcap.io.files import PathLike
 from mmcap.io.validation import checked, takes_urls, validate, validate_field
-from mmcap.text.tokenizer import Tokenizer, shared_tokenizer, warn_of_mismatch
+from mmcap.text.tokenizer import Tokenizer, check_script, shared_tokenizer
 from mmcap.text.vocabulary import SpecialTokens, Subwords, Vocabulary
 
 
@@ -46,7 +46,7 @@ def learn_vocabulary(
 ) -> Vocabulary:
     """Learn from sentences by language. The tokens of a `known` vocabulary keep their ids."""
     for lang, own in sentences.items():
-        warn_of_mismatch(own, lang, tokenizer, "the training text")
+        check_script(own, lang, tokenizer, "the training text", chosen=config.tokenizer is not None)
     texts = [text for own in sentences.values() for text in own]
     if config.subwords:
         return Subwords.learn(texts, config.subwords, config.lowercase, tokenizer.lang)

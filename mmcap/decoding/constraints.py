@@ -20,6 +20,7 @@ from mmcap.text.vocabulary import SpecialTokens, Subwords, Vocabulary
 
 NEVER = 30_000  # more tokens than any caption has
 _MOST_ENTRIES = 30_000_000  # of an automaton's tables
+_FEWEST_STATES = 32  # that `with_tables` pads to. A few words need no more.
 _NOT_A_WORD = regex.compile(r"[^\p{L}\p{M}\p{N}\u200c\u200d]+")
 _OTHER_LETTER = "\u0300"  # stands for a byte of a character that has no token
 
@@ -217,10 +218,40 @@ def _phrases(text: str | None) -> tuple[str, ...]:
     return () if text is None else tuple(map(str.strip, text.split(",")))
 
 
+class Worded(DecodeOptions):
+    """Options that hold the automaton of `prefix`, `require` and `forbid` in place of their text.
+
+    Its tables are arguments of a jitted search, so other words need no new compilation.
+    """
+
+    wording: Automaton
+
+    @property
+    def has_wording(self) -> bool:
+        return True
+
+
+def with_tables(options: DecodeOptions, vocabulary: Vocabulary | None) -> DecodeOptions:
+    if not options.has_wording:
+        return options
+    automaton = automata_for(options, vocabulary)[0]
+    states = len(automaton.following)
+    spare = ((0, max(_FEWEST_STATES, 1 << (states - 1).bit_length()) - states), (0, 0))
+    following, needed = np.pad(automaton.following, spare), np.pad(automaton.needed, spare)
+    # A search sizes its work by the number of required words.
+    require = options.require and " ".join("x" * len(options.require.replace(",", " ").split()))
+    worded = object.__new__(Worded)
+    vars(worded).update(vars(options), prefix=None, require=require, forbid=None)
+    vars(worded)["wording"] = automaton._replace(following=following, needed=needed)
+    return worded
+
+
 def automata_for(options: DecodeOptions, vocabulary: Vocabulary | None) -> list[Automaton]:
     """The automata that the options ask for. That of the wording comes first."""
     automata = []
-    if options.has_wording:
+    if isinstance(options, Worded):
+        automata.append(options.wording)
+    elif options.has_wording:
         if vocabulary is None:
             raise MmcapError("prefix, require and forbid are text, so pass the `vocabulary` too.")
         required, forbidden = _phrases(options.require), _phrases(options.forbid)
@@ -245,4 +276,5 @@ def needed_after(automaton: Automaton, state: Array, words: int) -> Int[Array, "
     spare = words - automaton.needed.shape[1]
     if spare < 0:
         raise MmcapError("the vocabulary has more tokens than the model. Pass the model's own.")
-    return jnp.asarray(np.pad(automaton.needed, ((0, 0), (0, spare)), constant_values=NEVER))[state]
+    needed = jnp.asarray(automaton.needed)[state]
+    return jnp.pad(needed, ((0, 0), (0, 0), (0, spare)), constant_values=NEVER)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from mmcap.config.decoding import DecodeOptions
-from mmcap.decoding.constraints import Automaton, needed_after
+from mmcap.decoding.constraints import Automaton, Worded, needed_after
 from mmcap.kernels.cache import InPlace, has_cache
 from mmcap.kernels.matmul import matmul_precision
 from mmcap.kernels.top_k import IMPOSSIBLE, Logits, without_specials
@@ -36,7 +36,20 @@ def _unflatten(static: tuple[Any, ...], leaves: Iterable[Any]) -> DecodeOptions:
     return options
 
 
+def _flatten_worded(options: Worded) -> tuple[list[Any], tuple[Any, ...]]:
+    (leaves, static), wording = _flatten(options), options.wording
+    return [wording.following, wording.needed, *leaves], (wording.longest, *static)
+
+
+def _unflatten_worded(static: tuple[Any, ...], leaves: Iterable[Any]) -> Worded:
+    options, (following, needed, *others) = object.__new__(Worded), leaves
+    vars(options).update(vars(_unflatten(static[1:], others)))
+    vars(options)["wording"] = Automaton(following, needed, 0, longest=static[0])
+    return options
+
+
 jax.tree_util.register_pytree_node(DecodeOptions, _flatten, _unflatten)
+jax.tree_util.register_pytree_node(Worded, _flatten_worded, _unflatten_worded)
 
 
 Rows = Array | slice  # an index into the batch

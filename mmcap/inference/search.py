@@ -15,6 +15,7 @@ from mmcap.config.decoding import resolve_options
 from mmcap.data.batches import FILLER, Arrays, SplitInputs, by_length
 from mmcap.data.stream import in_threads, prefetched
 from mmcap.decoding import Decoded, DecodeOptions, decode
+from mmcap.decoding.constraints import with_tables
 from mmcap.distributed import devices, hosts
 from mmcap.io.console import note, progress_bar, warn
 from mmcap.io.errors import MmcapError
@@ -109,7 +110,8 @@ def search_batch(
     compiled = _compiled(tuple(member.module for member in model.members), vocabulary)
     params = [member.precomputed for member in model.members]
     # The program does not read the batch size, which should not make it compile again.
-    return compiled((params, replace(options, batch_size=1)), list(inputs))
+    options = with_tables(replace(options, batch_size=1), vocabulary)
+    return compiled((params, options), list(inputs))
 
 
 def _by_word(vocabulary: Vocabulary, ids: list[int]) -> Float[np.ndarray, "words tokens"]:

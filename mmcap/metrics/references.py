@@ -11,10 +11,10 @@ from mmcap.io.errors import MmcapError, some
 from mmcap.text.tokenizer import (
     UNSPACED,
     Tokenizer,
+    check_script,
     is_unspaced,
     lower,
     tokenizer_for,
-    warn_of_mismatch,
 )
 
 
@@ -65,7 +65,8 @@ class ReferenceSet:
                 f"no reference of {some(empty)} has any words. Correct or remove them."
             )
         texts = [text for own in self.raw for text in own]
-        warn_of_mismatch(texts, self.lang, self.tokenizer, "the references' text")
+        chosen = self.options.tokenizer is not None
+        check_script(texts, self.lang, self.tokenizer, "the references' text", chosen=chosen)
         chose_char = self.tokenizer.name == "char" and not is_unspaced(self.lang)
         if chose_char and not any(map(UNSPACED.search, texts)):
             warn(

@@ -324,23 +324,27 @@ def _wrong_tokenizer(texts: Sequence[str], units: Sequence[str], name: str) -> s
     return None
 
 
-def warn_of_mismatch(
-    texts: Iterable[str], lang: str, tokenizer: Tokenizer, what: str = "the text"
+def check_script(
+    texts: Iterable[str], lang: str, tokenizer: Tokenizer, what: str, *, chosen: bool
 ) -> None:
-    """Warn, at most once, if the texts' script does not fit the language or the tokeniser.
+    """Refuse texts that the language's default tokeniser cannot split. Warn of any other misfit.
 
     Args:
         texts: Captions that are said to be in one language.
         lang: That language's code.
         tokenizer: The tokeniser that will split them.
-        what: The warning's name for them, in the singular, such as "the training text".
+        what: A name for them, in the singular, such as "the training text".
+        chosen: Whether the user named the tokeniser.
     """
     sample = list(texts)
     sample = sample[:: max(1, len(sample) // _SAMPLE)]
     units = [match[0] for text in sample for match in _UNIT.finditer(text)]
     if not units:
         return
+    bad_split = _wrong_tokenizer(sample, units, tokenizer.name)
     if fault := _wrong_language(sample, units, lang):
+        if bad_split and not chosen:
+            raise MmcapError(f"{what} is labelled {lang!r}, but it {fault}, or name a tokenizer.")
         warn(f"{what} is labelled {lang!r}, but it {fault}, or it may be split wrongly.")
-    elif fault := _wrong_tokenizer(sample, units, tokenizer.name):
-        warn(f"{what} is in {lang!r}, and the tokenizer {tokenizer.name} {fault}.")
+    elif bad_split:
+        warn(f"{what} is in {lang!r}, and the tokenizer {tokenizer.name} {bad_split}.")

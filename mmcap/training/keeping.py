@@ -45,6 +45,13 @@ def kept_keys(config: Config, parent: Config) -> dict[str, Any]:
             kept["data.more_targets"] = [*parent.targets, *config.data.more_targets]
     if declared_inputs(config) & declared_inputs(parent) & {*FEATURES, "source_vector"}:
         names += ["data.normalize", "data.feature_length"]
+    if config.train.self_critical and parent.train.self_critical:
+        names += ["train.candidates", "train.reward_full_stop"]
+    elif config.train.self_critical:
+        # CIDEr ignores punctuation, so the model would otherwise drop its full stops.
+        kept["train.reward_full_stop"] = True
+        if parent.train.label_smoothing:  # its samples have stray words, which favour safe captions
+            kept["train.candidates"] = "beam"
     theirs = flatten(parent)
     return kept | {name: theirs[name] for name in names if name in theirs}
 

@@ -1,5 +1,6 @@
 """Timing the sides of one work in turns."""
 
+import math
 import platform
 import statistics
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from bench.works import MODELS, WORKS, Work
 from mmcap.io.console import note
 
 Rounds = list[dict[str, Any]]
+_LOSS_TOLERANCE = 0.1
 
 
 def _spread(values: list[float]) -> dict[str, float]:
@@ -60,6 +62,16 @@ def _peers(work: Work, accelerator: str | None, precision: str) -> list[str]:
     return ["pytorch", "pytorch-onednn"] if uses_mkl else ["pytorch"]
 
 
+def check_losses(name: str, losses: dict[str, float]) -> None:
+    """All sides start from the same weights. Only their dropout and order of batches differ."""
+    for side, loss in losses.items():
+        if not math.isclose(loss, losses["mmcap"], rel_tol=_LOSS_TOLERANCE):
+            raise SystemExit(
+                f"error: in {name}, mmcap ends with a loss of {losses['mmcap']:.2f} and {side} "
+                f"with {loss:.2f}, so they do not do the same work."
+            )
+
+
 def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[str, Any]:
     work = WORKS[name]
     config = MODELS[work.model].load(overrides)
@@ -83,6 +95,7 @@ def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[
         }
         gemm = statistics.median(_rates([workers["mmcap"].ask("gemm") for _ in range(4)]))
     if work.kind == "training":
+        check_losses(name, {side: summary["last_loss"] for side, summary in sides.items()})
         flop = MODELS[work.model].flop(config.model.hidden)
         for summary in sides.values():
             summary["share_of_gemm"] = summary["per_second"]["median"] * flop / gemm

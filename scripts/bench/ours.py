@@ -20,6 +20,7 @@ from bench.works import MODELS, Round, Work
 from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
 from mmcap.data.batches import SplitInputs
+from mmcap.data.scaling import terms_of
 from mmcap.data.store import Recipe, Store
 from mmcap.distributed import devices
 from mmcap.inference.inputs import inputs_for, resolve_task
@@ -72,6 +73,10 @@ def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     runs = Path(mkdtemp(dir=folder))
     captions = MODELS[work.model].captions
     trainers = [_trainer(runs / str(one.seed), one, data, captions) for one in configs]
+    first = trainers[0]
+    np.savez(folder / trained.INITIAL, **flatten_dict(jax.device_get(first.state.params), sep="."))
+    terms = terms_of(first.model.metadata.scalings)
+    np.savez(folder / trained.SCALINGS, **{name: np.append(*own) for name, own in terms.items()})
     groups = [trainers] if side == "mmcap" else [[one] for one in trainers]
     programs = [(group, Dispatcher(group)) for group in groups]
     return lambda: _epoch(programs)
@@ -152,7 +157,7 @@ def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     (untrained, inputs), weights = _test_inputs(folder), dict(np.load(folder / trained.WEIGHTS))
     model = untrained.with_params(unflatten_dict(weights, sep="."))
     shortcuts = {"shortlist": work.shortlist, "early_stopping": work.early_stopping}
-    given = {"beam": work.beam, **({} if side == "exact" else shortcuts)}
+    given = {"beam": work.beam, **({"early_stopping": False} if side == "exact" else shortcuts)}
     options = resolve_options(model.config.decode, given)
 
     def decode() -> tuple[int, list[str]]:

@@ -1,4 +1,4 @@
-"""What mmcap's side leaves for the peers to decode. Reading it imports no JAX."""
+"""What mmcap's side leaves for the peers. Reading it imports no JAX."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from mmcap.text.vocabulary import SpecialTokens, Subwords, Vocabulary
 
 PAD, BOS, EOS, UNK = SpecialTokens()  # those of every model that is timed
 RUN, WEIGHTS, INPUTS = "trained", "weights.npz", "inputs.npz"
+INITIAL, SCALINGS = "initial.npz", "scalings.npz"  # what every side's training starts from
 
 
 class Exported(NamedTuple):

@@ -288,6 +288,15 @@ def test_the_shipped_translator_follows_the_constraints():
     assert "Schnee" in text
 
 
+def test_other_words_need_no_new_compilation():
+    model, source = mmcap.load("translator-en-de"), ["Two dogs play in the snow."]
+    model.translate(source, prefix="Zwei", require="Schnee", forbid="Hunde")
+    with jax.no_tracing():
+        (text,) = model.translate(source, prefix="Die zwei", require="Park", forbid="Schnee,im")
+    assert text.startswith("Die zwei ")
+    assert "Park" in text and not re.search(r"\b(Schnee|im)\b", text)
+
+
 def test_the_commands_and_an_export_take_constraints(trained, data, tmp_path):
     run, how = trained("elliott/mlm"), ["--beam", 2, "--require", "im Park", "--forbid", "a|b"]
     printed = invoke(

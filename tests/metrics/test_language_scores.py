@@ -216,16 +216,27 @@ def test_the_signature_names_the_default_and_nothing_is_warned_of(lang, texts, n
     [
         (CHINESE, {}, "--lang zh"),
         (CHINESE, {"lang": "cn"}, "--lang zh"),
+        (JAPANESE, {}, "--lang ja"),
+        (THAI, {"lang": "fr"}, "--lang th"),
+        (HINDI, {}, "--lang"),
+        (TURKISH, {}, "--lang tr"),
+    ],
+)
+def test_text_that_the_default_tokeniser_cannot_split_is_refused(texts, options, advice):
+    with pytest.raises(MmcapError, match=advice):
+        score(*texts, **options)
+
+
+@pytest.mark.parametrize(
+    ("texts", "options", "advice"),
+    [
+        (CHINESE, {"tokenizer": "ptb"}, "--lang zh"),
         (CHINESE, {"tokenizer": "char"}, "--lang zh"),
         (CHINESE, {"lang": "zh", "tokenizer": "ptb"}, "char"),
         (CHINESE, {"lang": "zh", "tokenizer": "none"}, "char"),
-        (JAPANESE, {}, "--lang ja"),
         (JAPANESE, {"lang": "zh"}, "--lang ja"),
-        (THAI, {"lang": "fr"}, "--lang th"),
         (KOREAN, {"lang": "fr"}, "--lang ko"),
-        (HINDI, {}, "--lang"),
         (HINDI, {"lang": "hi", "tokenizer": "ptb"}, "unicode"),
-        (TURKISH, {}, "--lang tr"),
         (TURKISH, {"lang": "tr", "tokenizer": "ptb"}, "unicode"),
         (ENGLISH, {"lang": "zh"}, "--lang"),
         (ENGLISH, {"tokenizer": "char"}, "words whole"),

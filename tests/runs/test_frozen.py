@@ -139,6 +139,12 @@ def test_a_version_4_run_decodes_and_resumes_whole_or_saved(tmp_path):
     assert metrics_of(run)[1]["train_loss"] == pytest.approx(expected["next_loss"], rel=1e-4)
 
 
+def test_a_version_4_run_keeps_the_centres_of_its_features_and_source_vectors():
+    expected = json.loads((FOURTH / "expected_centred.json").read_text())
+    scores = mmcap.evaluate(FOURTH / "centred", "test", data=FROZEN / "data")
+    assert scores["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-4)
+
+
 def test_a_version_4_run_of_adapters_finds_its_base(tmp_path):
     model = mmcap.load(shutil.copytree(FOURTH / "adapted", tmp_path / "copy") / "saved")
     expected = json.loads((FOURTH / "adapted/expected.json").read_text())

@@ -129,6 +129,15 @@ def test_self_critical_training_raises_the_reward_and_cider(weak, critical):
     assert after["mid_phrase"] == 0
 
 
+def test_self_critical_training_suits_its_defaults_to_the_starting_model(data, tmp_path):
+    keys = {"train.self_critical": 2, "train.max_epochs": 1, "train.label_smoothing": 0}
+    keys |= {"train.batch_size": 25, "decode.max_length": 8, "train.warmup_steps": 0}
+    for _ in range(2):  # the second call resumes
+        mmcap.train("translator/text", data, tmp_path, keys, init="translator-en-de")
+    settings = mmcap.load(tmp_path).config.train
+    assert (settings.reward_full_stop, settings.candidates) == (True, "beam")
+
+
 def test_the_reward_is_cider_d_with_eos_as_a_word(critical, data):
     run = mmcap.load(critical)
     (part,) = training_data(run.config, [Store(data)])

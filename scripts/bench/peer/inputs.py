@@ -7,13 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from bench.peer.linear import DEVICE
-from bench.trained import BOS
+from bench.trained import BOS, SCALINGS
 from mmcap.data.store import Store
 from mmcap.text.vocabulary import Vocabulary
 
 
 def _padded(rows: list[list[int]]) -> Tensor:
     return nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows))).to(DEVICE)
+
+
+def _scaled(features: np.ndarray, folder: Path, name: str) -> np.ndarray:
+    """As mmcap's side reads them. Its file has the centre, followed by the factor."""
+    terms = np.load(folder / SCALINGS)[name]
+    return (features - terms[:-1]) * terms[-1]
 
 
 def items_of(image: np.ndarray, objects: np.ndarray, counts: np.ndarray) -> Tensor:
@@ -39,11 +45,13 @@ class Inputs:
             sources = list(map(self.vocabulary.encode, texts["en"]))
             self.items, self.counts = _padded(sources).T, np.array(list(map(len, sources)))
             return
-        image = data.arrays["image"][split.rows]
+        image = _scaled(data.arrays["image"][split.rows], folder, "image")
         offsets = data.arrays.get("object_offsets", np.zeros(len(image) + 1, int))[: len(image) + 1]
         counts = np.diff(offsets)
         objects = np.zeros((len(image), counts.max(), image.shape[1]), np.float32)
         if counts.any():
             present = np.arange(counts.max()) < counts[:, None]
-            objects[present] = data.arrays["object_features"][: offsets[-1]]
+            objects[present] = _scaled(
+                data.arrays["object_features"][: offsets[-1]], folder, "objects"
+            )
         self.items, self.counts = items_of(image, objects, counts), counts + 1

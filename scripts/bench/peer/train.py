@@ -18,9 +18,19 @@ from bench.peer.graphs import replayed
 from bench.peer.inputs import Inputs
 from bench.peer.linear import DEVICE, trainable
 from bench.peer.models import MODELS
-from bench.trained import PAD
+from bench.peer.weights import as_torch
+from bench.trained import INITIAL, PAD
 from bench.works import Round, Work
 from mmcap.config.keys import Config
+
+
+def _start_as_mmcap(model: nn.Module, folder: Path) -> None:
+    start = as_torch({key: torch.from_numpy(x) for key, x in np.load(folder / INITIAL).items()})
+    for name, weight in model.named_parameters():
+        if "bias_hh" in name:  # PyTorch's LSTM has a second bias, and the papers' has one
+            weight.requires_grad_(False).zero_()
+        else:
+            weight.data.copy_(start[name])
 
 
 def _optimisers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
@@ -45,7 +55,8 @@ def _clip(model: nn.Module, fused: torch.optim.Optimizer, limit: float) -> None:
     """The fused optimiser divides by `grad_scale` as it goes, which saves a pass."""
     if (words := model.embedding.weight).grad.is_sparse:
         words.grad = words.grad.coalesce()
-    grads = [w.grad.values() if w.grad.is_sparse else w.grad for w in model.parameters()]
+    learning = [weight for weight in model.parameters() if weight.requires_grad]
+    grads = [w.grad.values() if w.grad.is_sparse else w.grad for w in learning]
     fused.grad_scale = (nn.utils.get_total_norm(grads, foreach=True) / limit).clamp_(min=1)
     if words.grad.is_sparse:
         words.grad.values().div_(fused.grad_scale)
@@ -58,9 +69,7 @@ def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     inputs, random, linear = Inputs(folder), np.random.default_rng(0), trainable(side)
     items, counts, padded, lengths = inputs.items, inputs.counts, inputs.tokens, inputs.lengths
     model = MODELS[work.model](len(inputs.vocabulary), items.shape[-1], config, linear).to(DEVICE)
-    for weight in model.parameters():
-        if weight.ndim == 2:
-            nn.init.xavier_uniform_(weight)
+    _start_as_mmcap(model, folder)
     optimisers, size = _optimisers(model, config), config.train.batch_size
     uses_graphs, in_bfloat16 = side.endswith("graphs"), config.train.precision == "bfloat16"
     if uses_graphs:  # merging a sparse gradient's rows waits for the device, which a graph cannot
