@@ -4,7 +4,7 @@
         model.kind=object_gru model.coverage=0.1
     mmcap --plugin examples/object_gru.py evaluate RUN --split val
 
-The data set needs objects with boxes. docs/models.md explains each method.
+The data set needs objects with boxes. `Captioner` in docs/api.md explains each method.
 """
 
 from dataclasses import dataclass

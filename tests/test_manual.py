@@ -46,7 +46,8 @@ def test_the_examples_of_the_released_manual_run(page, home, monkeypatch):
     for language, block in BLOCK.findall(RELEASED[page]):
         examples = block.splitlines(keepends=True) if language == "sh" else [block]
         for example in (one for one in examples if one not in now):
-            example = example.replace("--out work/", "--out work/released/")
+            if (out := re.search(r"--out (work/\S+)", example)) and (home / out[1]).exists():
+                example = example.replace("--out work/", "--out work/released/")
             run_examples(page, f"```{language}\n{example}```", home)
 
 

@@ -120,14 +120,21 @@ class Outputs(NamedTuple):
 class Captioner(nn.Module):
     """The base of all models: a language model that is conditioned on an image or a sentence.
 
-    A subclass defines `setup`, `reads`, `encode`, `teacher_force` and `step`.
+    A subclass defines `setup`, `reads`, `encode`, `teacher_force` and `step`. `setup` calls
+    `super().setup()` and then creates any Flax layers. Every parameter must be used by `encode` or
+    `teacher_force`, and no other collection of variables is allowed. The only random stream is
+    "dropout". A model that is `tied` or calls `embed` needs `self.embedding`, an `nn.Embed` or a
+    matrix. The class attribute `frozen` may name top-level parameters that training never changes.
+
+    The sizes of the axes batch, objects, words and steps vary, and in an export they are symbols.
+    So write `x.shape[0]` and never `len(x)`. No row's result may depend on another row.
 
     Attributes:
         vocabulary_size: The number of tokens, `len(vocabulary)`.
         hidden: The width of the states and the embeddings.
         dropout: The share of units that are dropped when `train` is true.
         tied: Whether the output layer uses the matrix of `self.embedding`.
-        special: The ids of the special tokens, `vocabulary.special`.
+        special: The ids `pad`, `bos`, `eos` and `unk`, from `vocabulary.special`.
         bfloat16: Whether the large matmuls round their operands. Parameters stay float32.
     """
 
@@ -242,13 +249,34 @@ class Captioner(nn.Module):
         return 0
 
     def encode(self, inputs: Inputs, train: bool) -> tuple[Memory, State]:
-        """Read the image or the source sentence. Return a memory and the decoder's first state."""
+        """Read the image or the source sentence. Return a memory and the decoder's first state.
+
+        The memory stays the same while a caption is written, and the state changes. Each is a
+        pytree of arrays with the batch as their first axis. The memory may be None, and so may the
+        state if `start_search` makes one.
+
+        `inputs` has what `reads` names, with the keys and shapes of `data.Batch`. An image may have
+        no objects. A model that declares the field `language_count: int = 1` is told how many
+        languages it writes, and one with `source_vector: bool = False` whether it has a source
+        model. Under `data.drop_source`, some rows' sources are all padding. Under
+        `data.drop_image`, the model must ignore a row's features where "image_mask" is false.
+        """
         raise NotImplementedError
 
     def teacher_force(
         self, memory: Memory, state: State, tokens: Int[Array, "batch steps"], train: bool
     ) -> tuple[Float[Array, "batch steps hidden"], Attention]:
-        """Read all the tokens. Return the output layer's input after each, and any attention."""
+        """Read all the tokens. Return the output layer's input after each, and any attention.
+
+        A row of `tokens` has BOS and the caption, and then EOS and padding if it is short. No step
+        may depend on later tokens.
+
+        The attention is None unless `attends` is true. Average several heads. Its last axis has a
+        row's own objects, directly after them the whole image, and then padding, as in [object,
+        image, padding, padding]. That is one place if the model reads no objects, and none without
+        features. A place for each column of "source" follows. Padding must have no weight, and nor
+        must the image if the model does not read it.
+        """
         raise NotImplementedError
 
     @nn.nowrap
@@ -257,7 +285,11 @@ class Captioner(nn.Module):
         return self
 
     def start_search(self, memory: Memory, state: State, max_length: int) -> tuple[Memory, State]:
-        """Turn the result of `encode` into what `step` reads, for instance by adding a cache."""
+        """Turn the result of `encode` into what `step` reads, for instance by adding a cache.
+
+        A cache starts as `jnp.zeros((batch, max_length, width))`, and `step` writes to it with
+        `cache.at[jnp.arange(tokens.shape[0]), :, position].set(new)`. Set `cache_width` too.
+        """
         return memory, state
 
     def _for_own_search(self, state: State) -> State:
@@ -273,7 +305,13 @@ class Captioner(nn.Module):
     ) -> tuple[Float[Array, "batch beam hidden"], State]:
         """Read one token of every hypothesis. Return the output layer's input and the next state.
 
-        `position` counts from 0, at BOS. Rows can be at different positions.
+        It must agree with `teacher_force` without dropout. Each array of the state has a second
+        axis here, for the hypotheses, and the memory has none. A beam search starts with one
+        hypothesis, and then copies and reorders them. From the second step on, the state must keep
+        its structure, shapes and types.
+
+        `position` counts from 0, at BOS. A search may pass only some rows, in any order and at
+        different positions, so take sizes from `tokens.shape`.
         """
         raise NotImplementedError
 
@@ -354,7 +392,10 @@ class Captioner(nn.Module):
         return found
 
     def output_layer(self) -> tuple[Float[Array, "vocabulary hidden"], Float[Array, " vocabulary"]]:
-        """The matrix W_o and the bias b that turn a hidden state into logits."""
+        """The matrix W_o and the bias b that turn a hidden state into logits.
+
+        If you override it, leave out `super().setup()`.
+        """
         kernel = self._embedding_matrix() if self.tied else self.output_kernel
         return jnp.asarray(kernel), jnp.asarray(self.output_bias)
 

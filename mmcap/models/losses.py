@@ -41,7 +41,8 @@ def training_losses(
 
     A value of shape (batch, steps) is summed over each caption's tokens. One of shape (batch,)
     counts once for its caption, and a scalar once for every caption. Tokens and rows whose
-    "weights" are zero never count. `key` turns dropout on.
+    "weights" are zero never count. Sow in `encode`, `teacher_force` or a submodule, and multiply
+    the value by its weight yourself. Values with the same name add up. `key` turns dropout on.
     """
     require(batch, ["weights"])
     variables, rngs = {"params": params}, {} if key is None else {"dropout": key}

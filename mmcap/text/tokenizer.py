@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import regex
 
 from mmcap.io.console import warn
-from mmcap.io.errors import some, unknown
+from mmcap.io.errors import MmcapError, some, unknown
 from mmcap.text import ptb
 
 # Unicode scripts that put no spaces between words, and the languages that are written in them.

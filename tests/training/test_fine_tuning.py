@@ -130,11 +130,11 @@ def test_self_critical_training_raises_the_reward_and_cider(weak, critical):
 
 
 def test_self_critical_training_suits_its_defaults_to_the_starting_model(data, tmp_path):
-    keys = {"train.self_critical": 2, "train.max_epochs": 1, "train.label_smoothing": 0}
-    keys |= {"train.batch_size": 25, "decode.max_length": 8, "train.warmup_steps": 0}
+    start, out, brief = tmp_path / "start", tmp_path / "run", {"train.max_epochs": 1}
+    mmcap.train("elliott/mlm", data, start, GERMAN | brief | {"train.label_smoothing": 0.1})
     for _ in range(2):  # the second call resumes
-        mmcap.train("translator/text", data, tmp_path, keys, init="translator-en-de")
-    settings = mmcap.load(tmp_path).config.train
+        mmcap.train("elliott/mlm", data, out, CRITICAL | brief, init=start)
+    settings = mmcap.load(out).config.train
     assert (settings.reward_full_stop, settings.candidates) == (True, "beam")
 
 
