@@ -47,13 +47,21 @@ def is_partitioned(x: jax.Array) -> bool:
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
+def _barrier(x: Array) -> Array:
+    return lax.optimization_barrier(x if is_partitioned(x) else x.ravel()).reshape(x.shape)
+
+
 def in_memory(x: Array) -> Array:
     """On a CPU, keep XLA from fusing the computation of x, or its use, into a matmul."""
+    return lax.platform_dependent(x, cpu=_barrier, default=lambda x: x)
 
-    def on_a_cpu(x: Array) -> Array:
-        return lax.optimization_barrier(x if is_partitioned(x) else x.ravel()).reshape(x.shape)
 
-    return lax.platform_dependent(x, cpu=on_a_cpu, default=lambda x: x)
+def unfused(x: Array) -> Array:
+    """On a GPU, keep XLA from fusing what rearranges x, or its gradient, into a matmul.
+
+    For some numbers of heads and tokens, it finds no way to tile such a fusion, and fails.
+    """
+    return lax.platform_dependent(x, cuda=_barrier, default=lambda x: x)
 
 
 def matmul(

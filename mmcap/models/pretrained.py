@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from mmcap.io.errors import MmcapError
+from mmcap.kernels.matmul import unfused
 from mmcap.models.base import Captioner, Params
 from mmcap.models.lora import Adapters, LoRA, Weights
 from mmcap.text.published import PublishedVocabulary
@@ -91,7 +92,8 @@ class Pretrained(Captioner):
             (weights, adapters), key, given = own
 
             def project(name: str, x: Array) -> Array:
-                return checkpoint_name(lora.project(weights, adapters, key, name, x), "projected")
+                y = lora.project(weights, adapters, key, name, unfused(x))
+                return unfused(checkpoint_name(y, "projected"))
 
             return layer(weights, project, x, given)
 

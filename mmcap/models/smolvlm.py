@@ -24,6 +24,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mmcap.config.keys import Adapted, SmolVLMConfig
 from mmcap.io.errors import MmcapError
 from mmcap.kernels.cache import Entries, InPlace, Origins, on_written_steps, opened, write_step
+from mmcap.kernels.matmul import unfused
 from mmcap.kernels.top_k import IMPOSSIBLE
 from mmcap.models.base import Attention, Inputs, Memory, Params, State, require
 from mmcap.models.lora import Adapters, Weights
@@ -138,7 +139,7 @@ def _attend_to_cache(
         own = jnp.where(seen[:, None, None, None], own, IMPOSSIBLE)
         weights = jax.nn.softmax(jnp.concatenate([shared, own], axis=4))
         on_prefix, on_own = jnp.split(weights, [shared.shape[4]], axis=4)
-        mixed = jnp.einsum("bgkhi,bgiw->bgkhw", on_prefix, prefix[1])
+        mixed = jnp.einsum("bgkhi,bgiw->bgkhw", unfused(on_prefix), prefix[1])
         return mixed + jnp.einsum("bgkhs,bksgw->bgkhw", on_own, values)
 
     return on_written_steps(attend, cache, origins, position), cache

@@ -11,6 +11,9 @@ MODELS = {
     "translator/captioner": (5000, 384),
     "transformer/tiny": (10_000, 384),
 }
+# Each config's base. Only its config and its tokeniser are downloaded.
+PRETRAINED = {"vlm/lora": "smolvlm", "t5/lora": "t5-small"}
+MODELS |= {"vlm/lora": (49_280, 64 * 576), "t5/lora": (32_100, 384)}
 NETWORKS = ("dinov2", "resnet", "vgg16", "detr")
 # Each program's models and precisions.
 PROGRAMS = {

@@ -9,11 +9,12 @@ import numpy as np
 from jax.experimental import topologies
 
 from aot.cards import CARDS
-from aot.cases import Case
+from aot.cases import PRETRAINED, Case
 from aot.programs import Program, program_of
 from mmcap.distributed.devices import AXIS
 
 _MATMUL = re.compile(r"stablehlo\.(?:dot_general|convolution).*")
+_MOST_PROGRAM_BYTES = 1 << 20  # less than one of a pretrained model's matrices
 
 
 def faults_in(text: str, case: Case) -> list[str]:
@@ -22,7 +23,8 @@ def faults_in(text: str, case: Case) -> list[str]:
     in_bfloat16 = [line for line in matmuls if "bf16>" in line]
     exact = [line for line in matmuls if "HIGHEST" in line]
     faults = []
-    if "optimization_barrier" in text:
+    # The pretrained models need barriers on a GPU. Any that is meant for a CPU shows on a TPU too.
+    if "optimization_barrier" in text and (case.model not in PRETRAINED or case.target == "tpu"):
         faults.append("it has an optimisation barrier")
     if case.precision == "default" and exact:
         faults.append("it does not leave the precision to JAX")
@@ -72,10 +74,15 @@ def measure(case: Case) -> dict[str, Any]:
         *program.shared, program.batch
     )
     found: dict[str, Any] = {"faults": faults_in(exported.mlir_module(), case)}
+    is_large = len(exported.mlir_module_serialized) > _MOST_PROGRAM_BYTES
+    # Required words and sampling have constant tables over the tokens.
+    if case.model in PRETRAINED and case.program not in ("required", "sample") and is_large:
+        found["faults"].append("it is so large that a weight must be a constant of it")
     if platform == "cuda":
         compiled = _compiled(exported, program, case)
         found["kernels"] = _kernels(hlo := compiled.as_text())
         found["scratch_bytes"] = compiled.memory_analysis().temp_size_in_bytes
+        found["argument_bytes"] = compiled.memory_analysis().argument_size_in_bytes
         if re.search(r" (all-gather|all-to-all|collective-permute)(-start)?\(", hlo):
             found["faults"].append("it moves rows between devices")
     return found | {"cpu_seconds": time.process_time() - start}

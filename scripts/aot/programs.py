@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from aot.cases import MODELS, Case
+from aot.cases import MODELS, PRETRAINED, Case
 from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
 from mmcap.config.loading import load_config
@@ -17,6 +17,7 @@ from mmcap.data.batches import ARRAYS, FEATURES
 from mmcap.data.feed import Layout
 from mmcap.decoding import decode, precompute
 from mmcap.distributed import devices
+from mmcap.inference.pretrained import published_base
 from mmcap.models.base import Captioner, build_model, initial_params
 from mmcap.text.vocabulary import SPECIALS, Vocabulary
 from mmcap.training.dispatch import RESIDENT_STEPS, Schedule, make_steps
@@ -24,7 +25,7 @@ from mmcap.training.step import TrainState, make_optimizer
 from mmcap.vision import extractor
 from mmcap.vision.published import Published
 
-_STEPS, _OBJECTS, _PHOTOGRAPHS, _TABLE_ROWS = 14, 7, 64, 100_000
+_STEPS, _OBJECTS, _PHOTOGRAPHS, _TABLE_ROWS = 14, 7, 64, 10_000
 _SEEDS = 3
 _SEARCHES: dict[str, dict[str, Any]] = {
     "greedy": {"beam": 1},
@@ -51,7 +52,10 @@ def _on_each_device(function: Callable[[Any, Any], Any], shared: Any, batch: Any
 
 def _model(name: str, overrides: list[str]) -> tuple[Config, Captioner, Any]:
     config, (words, width) = load_config(name, overrides), MODELS[name]
-    model = build_model(config, words)
+    if name in PRETRAINED:
+        model = published_base(PRETRAINED[name]).module(config)
+    else:
+        model = build_model(config, words)
     widths = dict.fromkeys(model.reads, width)
     return config, model, jax.eval_shape(partial(initial_params, model, widths), jax.random.key(0))
 
@@ -87,26 +91,30 @@ def _for_each_seed(tree: Any, axis: int) -> Any:
 def _training(case: Case) -> Program:
     """The loop over the steps of one dispatch, with the features on the device."""
     config, model, params = _model(case.model, [f"train.precision={case.precision}"])
-    train = config.train
+    train, base = config.train, {"base": params.pop("base")} if "base" in params else None
     optimizer = jax.eval_shape(make_optimizer(train).init, params)
     average = None if train.average is None else params
     state = TrainState(params, optimizer, np.int32(0), np.float32(0), average)
     batch = _batch(case.model, {*model.reads, "tokens", "targets", "weights"}, train.batch_size)
-    table = jax.ShapeDtypeStruct((_TABLE_ROWS, MODELS[case.model][1]), np.float16)
+    width = MODELS[case.model][1]
+    table = jax.ShapeDtypeStruct((_TABLE_ROWS, width), np.float16)
     schedule = Schedule(
         steps=np.int32(RESIDENT_STEPS),
         layouts=np.zeros(RESIDENT_STEPS, np.int32),
         seed=np.uint32(0),
         learning_rates=np.zeros(RESIDENT_STEPS, np.float32),
-        factor=np.float32(1),
+        scaling=dict.fromkeys(
+            FEATURES & batch.keys(), (np.zeros(width, np.float32), np.float32(1))
+        ),
         tables=dict.fromkeys(FEATURES & batch.keys(), table),
+        base=base,
     )
     names = tuple(sorted(batch))
     layouts = tuple(Layout(names, _OBJECTS + 1, _STEPS - 2 * n) for n in range(case.shapes))
     chunk = _chunk(batch)
     if case.program == "seeds":
         state, chunk = _for_each_seed(state, 0), _for_each_seed(chunk, 1)
-        own = {name: getattr(schedule, name) for name in ("seed", "learning_rates", "factor")}
+        own = {name: getattr(schedule, name) for name in ("seed", "learning_rates", "scaling")}
         schedule = schedule._replace(**_for_each_seed(own, 0))
     steps = make_steps(model, train, case.program == "seeds", layouts)
     return Program(steps, (state, schedule), chunk, donates=True)
@@ -118,7 +126,7 @@ def _search(case: Case) -> Program:
     given |= _SEARCHES[case.program] | {"precision": case.precision}
     options = resolve_options(config.decode, given)
     words = [f"w{number}" for number in range(len(SPECIALS), model.vocabulary_size)]
-    vocabulary = Vocabulary(words, drop_unknown=False)
+    vocabulary = getattr(model, "vocabulary", None) or Vocabulary(words, drop_unknown=False)
     return _on_each_device(
         lambda shared, batch: decode(model, shared[0], batch, shared[1], vocabulary=vocabulary),
         (jax.eval_shape(partial(precompute, model), params), options),

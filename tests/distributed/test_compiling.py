@@ -80,10 +80,23 @@ def test_the_precision_default_leaves_the_users_own_setting(faults_in):
 
 
 @pytest.mark.skipif(not COMPILER.exists(), reason="run scripts/setup-compiler")
-def test_the_smallest_training_program_compiles_for_an_h100(tmp_path):
-    case = "--program train --model elliott/mlm --target h100 --devices 1 --precision bfloat16"
+@pytest.mark.parametrize(
+    "case",
+    [
+        "--model elliott/mlm --target h100 --devices 1 --precision bfloat16",
+        *(
+            pytest.param(
+                f"--model {name} --target a100 --devices 8 --precision float32",
+                marks=pytest.mark.slow,
+            )
+            for name in ("vlm/lora", "t5/lora")
+        ),
+    ],
+)
+def test_a_training_program_compiles_for_a_gpu(case, tmp_path):
+    arguments = ["--program", "train", *case.split(), "--out", tmp_path / "out.jsonl"]
     done = subprocess.run(
-        [ROOT / "scripts/compile", *case.split(), "--out", tmp_path / "out.jsonl"],
+        [ROOT / "scripts/compile", *arguments],
         env=os.environ | {"PYTHON": sys.executable},
         capture_output=True,
         text=True,

@@ -9,6 +9,7 @@ from helpers import ROOT, invoke
 import mmcap
 
 FOLDER = ROOT / "checkpoints"
+PAPERS = ("mat-flickr8k", "elliott-flickr8k", "elliott-en-de")
 
 
 def test_they_stay_small_and_have_cards():
@@ -17,6 +18,7 @@ def test_they_stay_small_and_have_cards():
     for name in ("smolvlm-coco", "t5-multi30k"):
         assert sizes.pop(name) < 15e6
         assert "| Terms |" in (FOLDER / name / "README.md").read_text()
+    assert sum(map(sizes.pop, PAPERS)) < 15e6
     assert sum(sizes.values()) < 40e6
     assert "research" in (FOLDER / "everyday/README.md").read_text()
     for name in ("captioner", "translator-en-de", "transformer-en-de"):
@@ -51,16 +53,29 @@ def test_a_translator_scores_what_its_card_says(name, real, tmp_path):
     assert scores["moses_bleu"] == pytest.approx(float(promised), abs=0.15)
 
 
-def test_the_captioner_scores_what_its_card_says(real, tmp_path):
+@pytest.mark.parametrize("name", ["captioner", *PAPERS])
+def test_a_captioner_scores_what_its_card_says(name, real, tmp_path):
     features = real / "flickr8k/features"
     arrays = {
         "features": features / "dinov2-small.npy",
         "objects": features / "dinov2-small-objects.npz",
     }
-    mmcap.prepare("flickr", real / "flickr8k", tmp_path, **arrays)
-    promised = re.search(r"CIDEr (\d+\.\d)", (FOLDER / "captioner/README.md").read_text())[1]
-    scores = mmcap.evaluate("captioner", "test", data=tmp_path, metrics="cider")
+    if name == "elliott-en-de":
+        mmcap.prepare("multi30k", real / "multi8k", tmp_path, task=1, **arrays)
+    else:
+        mmcap.prepare("flickr", real / "flickr8k", tmp_path, **arrays)
+    promised = re.search(r"CIDEr (\d+\.\d)", (FOLDER / name / "README.md").read_text())[1]
+    scores = mmcap.evaluate(name, "test", data=tmp_path, metrics="cider")
     assert scores["cider"] == pytest.approx(float(promised), abs=0.15)
+
+
+def test_the_papers_models_caption_a_photograph(real, tmp_path):
+    photo = real / "flickr8k/images/3385593926_d3e9c21170.jpg"  # a test image of two dogs in snow
+    assert "dogs" in invoke("caption", photo, "--model", "mat-flickr8k", "--pictures", tmp_path)
+    assert len(list(tmp_path.glob("*.attention.png"))) == 1
+    assert "dog" in invoke("caption", photo, "--model", "elliott-flickr8k")
+    source = ["--source", "Two dogs play in the snow."]
+    assert "hund" in invoke("caption", photo, "--model", "elliott-en-de", *source)
 
 
 def test_everyday_describes_real_photographs_in_sentences(real):
