@@ -31,7 +31,8 @@ _TASK_KEYS = ("model.words", "data.source", "data.pairing", "data.drop_source", 
 
 def kept_keys(config: Config, parent: Config) -> dict[str, Any]:
     """The parent's keys that take the place of a shipped config's."""
-    names, kept = ["decode.no_repeat"], {}
+    names = ["decode.no_repeat"]
+    kept: dict[str, Any] = {}
     if config.model.kind == parent.model.kind:
         names += ["model.prompt", "model.pretrained"]
         names += ["model.lora_rank", "model.lora_alpha", "model.lora_targets"]
