@@ -158,6 +158,7 @@ def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     model = untrained.with_params(unflatten_dict(weights, sep="."))
     shortcuts = {"shortlist": work.shortlist, "early_stopping": work.early_stopping}
     given = {"beam": work.beam, **({"early_stopping": False} if side == "exact" else shortcuts)}
+    given["max_length"] = config.decode.max_length  # as the peers have it, and not the run's own
     options = resolve_options(model.config.decode, given)
 
     def decode() -> tuple[int, list[str]]:
