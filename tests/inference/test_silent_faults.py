@@ -210,8 +210,8 @@ def test_chinese_is_trained_validated_and_scored_on_characters(tmp_path):
 def test_a_run_from_before_the_tokenisers_keeps_its_own(trained, tmp_path):
     run = shutil.copytree(trained("elliott/mlm"), tmp_path / "run")
     metadata = json.loads((run / "run.json").read_text())
-    del metadata["tokenizer"]
-    (run / "run.json").write_text(json.dumps(metadata | {"version": 2}))
+    del metadata["tokenizer"], metadata["scalings"]
+    (run / "run.json").write_text(json.dumps(metadata | {"version": 2, "scale": 1.0}))
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("target: de", "target: zh"))
     assert (Run(run).vocabulary.tokenizer.name, Run(run).metadata.scoring_tokenizer) == (

@@ -24,8 +24,7 @@ TEXTS = [
     {"en": "a cat runs", "de": "Katze", "fr": "chat", "cs": "kočka"},
 ]
 KEYS = {
-    "train.learning_rate": 0.02,
-    "train.decay": "none",
+    "train.learning_rate": 0.01,
     "train.batch_size": 8,
     "train.max_epochs": 6,
     "train.select": "perplexity",

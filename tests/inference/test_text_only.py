@@ -27,13 +27,12 @@ from mmcap.vision.sentences import Bridge, SentenceEncoder
 
 COLOURS = ["red", "green", "blue", "yellow"]
 SMALL = {
-    "model.hidden": 16,
-    "model.image": "every",
+    "model.hidden": 32,
     "model.dropout": 0,
     "data.min_count": 1,
-    "data.text_noise": 0.1,
+    "data.text_noise": 0.3,
     "train.batch_size": 8,
-    "train.learning_rate": 0.03,
+    "train.learning_rate": 0.02,
     "train.max_epochs": 6,
     "train.select": "perplexity",
 }
@@ -94,8 +93,9 @@ def test_noise_reaches_vectors_from_text_alone_and_every_loader_adds_the_same(ho
     assert np.abs(noisy - noisier).max() > 1e-3
     run = mmcap.load(tmp_path / "noisier")
     feed = feed_for(run, training_data(run.config, list(map(Store, sets))))
+    deviation = 8 / np.sqrt(32)  # of each of the 32 features, in centred vectors of length 8
     for step, batch in enumerate(feed.epoch(1)):
-        assert set(batch["image_noise"]) == {feed.part_of(step)}
+        assert_allclose(batch["image_noise"], deviation * feed.part_of(step), rtol=1e-6)
     critical = keys | {"train.self_critical": 2, "train.learning_rate": 1e-4}
     mmcap.train("elliott/mlm", sets, tmp_path / "critical", critical, init=home / "run")
     assert Run(tmp_path / "critical").history()[0]["train_reward"] > 0
@@ -217,7 +217,7 @@ def test_recall_mixes_in_the_images_of_the_captions_that_match():
 
 
 def test_a_run_that_remembers_captions_decodes_packs_and_starts_another(home, tmp_path):
-    keys = {k: x for k, x in SMALL.items() if k != "model.image"} | {"data.subwords": None}
+    keys = SMALL | {"data.subwords": None}
     keys |= {"train.warmup_steps": 0, "train.average": None, "train.max_epochs": 3}
     plain, out, text = tmp_path / "plain", tmp_path / "out", home / "embedded"
     mmcap.train("translator/everyday", text, plain, keys)
