@@ -14,13 +14,18 @@ from mmcap.io.errors import some
 _SPREAD = "{mean:.1f} ({min} to {max})"
 
 
+def _with_widths(inputs: dict[str, int]) -> str:
+    return ", ".join(f"{name} ({width:,})" for name, width in inputs.items())
+
+
 def _print_run(run: dict[str, Any]) -> None:
-    config = run["config"]
-    reads = ", ".join(f"{name} ({width:,})" for name, width in run["inputs"].items()) or "nothing"
+    config, reads = run["config"], _with_widths(run["inputs"]) or "nothing"
     print(f"model: {config['model.kind']}, {run['parameters']:,} parameters")
     if "base" in run:
         print(f"they adapt {run['base']}")
     print(f"reads {reads}; writes {'; '.join(run['tasks']) or config['data.target']}")
+    if run.get("source_inputs"):
+        print(f"its source model also reads {_with_widths(run['source_inputs'])}")
     print("vocabulary:", ", ".join(f"{lang} {n:,} words" for lang, n in run["words"].items()))
     best = "; the best is {epoch}, with validation BLEU-4 {val_bleu4:.2f} and CIDEr {val_cider:.2f}"
     print(f"epochs: {run['epochs']}{best.format(**run['best']) if run['best'] else ''}")

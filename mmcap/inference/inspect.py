@@ -84,6 +84,7 @@ def _describe_run(
     facts = {
         "config": flatten(config),
         "inputs": metadata.widths,
+        **({"source_inputs": model.source.metadata.widths} if model.source else {}),
         "tasks": list(map(str, metadata.tasks)),
         "extractor": metadata.extractor,
         **({"base": metadata.base.name} if metadata.base else {}),

@@ -98,3 +98,7 @@ def test_a_model_of_coco_scores_what_its_card_says(name, real):
     promised = re.search(r"CIDEr (\d+\.\d)", (FOLDER / name / "README.md").read_text())[1]
     scores = mmcap.score(found, real / "coco_small/captions.csv", metrics="cider")
     assert scores["cider"] == pytest.approx(float(promised), abs=0.15)
+
+
+def test_inspect_names_the_image_that_only_the_source_model_reads():
+    assert "its source model also reads image (384)" in invoke("inspect", "elliott-en-de")
