@@ -93,9 +93,9 @@ def test_noise_reaches_vectors_from_text_alone_and_every_loader_adds_the_same(ho
     assert np.abs(noisy - noisier).max() > 1e-3
     run = mmcap.load(tmp_path / "noisier")
     feed = feed_for(run, training_data(run.config, list(map(Store, sets))))
-    deviation = 8 / np.sqrt(32)  # of each of the 32 features, in centred vectors of length 8
+    deviation = np.float32(8 / np.sqrt(32))  # of one of 32 features, in vectors of length 8
     for step, batch in enumerate(feed.epoch(1)):
-        assert_allclose(batch["image_noise"], deviation * feed.part_of(step), rtol=1e-6)
+        assert set(batch["image_noise"]) == {deviation * feed.part_of(step)}
     critical = keys | {"train.self_critical": 2, "train.learning_rate": 1e-4}
     mmcap.train("elliott/mlm", sets, tmp_path / "critical", critical, init=home / "run")
     assert Run(tmp_path / "critical").history()[0]["train_reward"] > 0
