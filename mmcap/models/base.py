@@ -275,7 +275,7 @@ class Captioner(nn.Module):
         row's own objects, directly after them the whole image, and then padding, as in [object,
         image, padding, padding]. That is one place if the model reads no objects, and none without
         features. A place for each column of "source" follows. Padding must have no weight, and nor
-        must the image if the model does not read it.
+        must the image if the model does not read it. A row with nothing to attend to has zeros.
         """
         raise NotImplementedError
 

@@ -152,12 +152,14 @@ def _misplaced_item(module: Captioner, params: Params, batch: Arrays) -> str | N
             items[name if name == "image" else f"{name}[{place}]"] = before | {name: changed}
     trials = jax.tree.map(lambda *parts: np.concatenate(parts), before, *items.values())
     weights = np.asarray(_jit(lambda *given: _forced(module, *given)[1])(params, trials))
-    scores = np.log(weights[..., _real_items(module, before)[0]] + 1e-6)
-    scores = scores.reshape(1 + len(items), -1, len(items))
+    weights = weights[..., _real_items(module, before)[0]]
+    scores = np.log(weights + 1e-6).reshape(1 + len(items), -1, len(items))
     moved = scores[1:] - scores[0]
     # The softmax moves all the other weights together, so only a move against them counts.
     moved = np.abs(moved - np.median(moved, axis=2, keepdims=True)).mean(axis=1)
-    misplaced = moved.max(axis=1) > 3 * moved.diagonal() + _TOLERANCE
+    # An item that gets no weight, such as an image that only starts the decoder, has none to move.
+    is_attended = weights.max(axis=(0, 1)) > 1e-6
+    misplaced = is_attended & (moved.max(axis=1) > 3 * moved.diagonal() + _TOLERANCE)
     return list(items)[misplaced.argmax()] if misplaced.any() else None
 
 

@@ -144,6 +144,19 @@ def test_a_subclass_with_a_scalar_parameter_passes_the_check(batch):
     assert models.check(Scaled(9, hidden=6), batch) is None
 
 
+class ObjectsOnly(ObjectGru):
+    """The whole image starts the decoder, which attends to the objects alone."""
+
+    def encode(self, inputs, train):
+        memory, state = super().encode(inputs, train)
+        present = jnp.arange(memory["present"].shape[1])[None] < inputs["object_count"][:, None]
+        return memory | {"present": present}, state
+
+
+def test_a_model_that_reads_the_image_need_not_attend_to_it(batch):
+    assert models.check(ObjectsOnly(9, hidden=8), batch) is None
+
+
 def reordered(parent, order):
     """A model whose attention weights are `order(place, count)` among its real items."""
 
@@ -205,6 +218,7 @@ class MeanOfRows(ObjectGru):
     ("model", "fault"),
     [
         (reordered(ObjectGru, image_first)(9, hidden=8), "wrong order"),
+        (reordered(ObjectsOnly, backwards)(9, hidden=8), "wrong order"),
         (reordered(models.Mat, image_first)(9, hidden=8), "wrong order"),
         (
             reordered(models.Translator, backwards)(
