@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+import tiny_smolvlm
 import torch
 from flax.traverse_util import flatten_dict
 from helpers import ROOT
@@ -25,7 +26,8 @@ def workload(request, tmp_path, monkeypatch):
         workload.write(tmp_path, model, {"train": captions, "val": 2, "test": 20})
         workload.prepare(tmp_path, model)
         clipping = ["train.clip_norm=1"] if request.param != "mlm" else []  # as in their recipes
-        return works.Work("", request.param), model.load([*SMALL, *clipping, *overrides])
+        work = works.Work("", request.param)
+        return work, work.config([*SMALL, *clipping, *overrides])
 
     return write
 
@@ -97,3 +99,64 @@ def test_ctranslate2_runs_the_same_transformer(workload, tmp_path):
     count, texts = ours.decoding("mmcap", *job)()
     assert ctranslate.decoding("ctranslate2", *job)() == (count, texts)
     assert len(set(texts)) > 3
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    """The benchmark's inputs for a tiny SmolVLM and for T5-small, by the names of the two."""
+    root = tmp_path_factory.mktemp("pretrained")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "scripts")
+        from bench import ours, published, works
+
+        published.write_photographs(root / "smolvlm", 4, None)
+        published.write_sentences(root / "t5", 6, None)
+        tiny_smolvlm.save(root / "tiny")
+        for name, base in {"smolvlm": str(root / "tiny"), "t5": "t5-small"}.items():
+            ours.fetch(base, works.WORKS[name], root / name)
+        yield {name: root / name for name in works.PRETRAINED}
+
+
+def pretrained_job(name, folders, *overrides):
+    from bench.works import WORKS
+
+    return WORKS[name], WORKS[name].config(list(overrides)), folders[WORKS[name].model]
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "smolvlm-tokens"])
+def test_transformers_writes_the_same_captions(name, pretrained):
+    from bench import ours, peer
+
+    job = pretrained_job(name, pretrained, "decode.max_length=6")
+    count, texts = ours.captioning("mmcap", *job)()
+    assert count == 4 and all(texts)
+    for side in SIDES[:2]:
+        assert peer.captioning(side, *job)() == (count, texts)
+
+
+@pytest.mark.parametrize("name", ["lora", "lora-tokens"])
+def test_peft_takes_the_same_steps(name, pretrained):
+    """An epoch is one batch, so the second epoch's loss shows the first update."""
+    from bench import ours, peer
+
+    job = pretrained_job(name, pretrained, "train.learning_rate=0.02", "train.batch_size=8")
+    epoch = ours.fine_tuning("mmcap", *job)
+    losses = [epoch()[1], epoch()[1]]
+    assert losses[1] < losses[0] - 0.1
+    for side in SIDES[:2]:
+        epoch = peer.fine_tuning(side, *job)
+        assert [epoch(), epoch()] == [(20, pytest.approx(loss, abs=1e-3)) for loss in losses]
+
+
+def test_ctranslate2_and_the_script_run_the_same_t5(pretrained):
+    pytest.importorskip("ctranslate2")
+    from bench import ctranslate, ours, published
+    from bench.peer import t5
+
+    work, config, folder = pretrained_job("t5", pretrained)
+    job = (replace(work, beam=1), config, folder)
+    count, texts = ours.translating("mmcap", *job)()
+    assert count == 6 and "Mann" in texts[0]
+    ctranslate.convert(folder)
+    assert ctranslate.translating("ctranslate2", *job)() == (count, texts)
+    assert t5.translate(folder / published.BASE, published.sentences(folder, work), 1, 80) == texts

@@ -13,6 +13,12 @@ from mmcap.io.console import note
 
 Rounds = list[dict[str, Any]]
 _LOSS_TOLERANCE = 0.1
+_UNITS = {
+    "training": "tokens",
+    "fine_tuning": "captions",
+    "translating": "sentences",
+    "feeding": "steps",
+}
 
 
 def _spread(values: list[float]) -> dict[str, float]:
@@ -33,6 +39,7 @@ def _summary(rounds: Rounds, ours: Rounds, about: dict[str, Any]) -> dict[str, A
         "per_second": _spread(_rates(rounds)),
         "mmcap_ratio": _spread(ratios),
         "compile_seconds": max(0, rounds[0]["seconds"] - usual),
+        "first_seconds": rounds[0]["seconds"],
     }
     if outcome is None:
         return summary
@@ -52,12 +59,16 @@ def _peers(work: Work, accelerator: str | None, precision: str) -> list[str]:
         return ["in-turn"]
     if work.stubbed:
         return ["streamed", "step-by-step"]
-    if work.model == "transformer":
+    if work.command and work.kind != "training":  # a plain script
+        return ["pytorch"]
+    if work.model in ("transformer", "t5"):
         return ["ctranslate2"]
     if work.shortlist or work.early_stopping:
         return ["exact"]
     if accelerator:
-        return ["pytorch"] if work.networks else ["pytorch", "pytorch-graphs"]
+        return (
+            ["pytorch", "pytorch-graphs"] if work.kind in ("training", "decoding") else ["pytorch"]
+        )
     uses_mkl = platform.machine().lower() in ("x86_64", "amd64") and precision != "bfloat16"
     return ["pytorch", "pytorch-onednn"] if uses_mkl else ["pytorch"]
 
@@ -74,7 +85,7 @@ def check_losses(name: str, losses: dict[str, float]) -> None:
 
 def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[str, Any]:
     work = WORKS[name]
-    config = MODELS[work.model].load(overrides)
+    config = work.config(overrides)
     with ExitStack() as stack:
         workers = {"mmcap": stack.enter_context(Worker("mmcap", name, folder, overrides))}
         workers["mmcap"].ask("open")
@@ -89,20 +100,21 @@ def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[
         for number in range(rounds + 1):
             for side in sorted(workers, reverse=bool(number % 2)):
                 done[side].append(last := workers[side].ask("round"))
-                note(f"{name}, round {number}: {side} {last['count'] / last['seconds']:,.0f}/s")
+                note(f"{name}, round {number}: {side} {last['count']:,} in {last['seconds']:.2f} s")
         sides = {
             side: _summary(done[side], done["mmcap"], workers[side].ask("about")) for side in done
         }
         gemm = statistics.median(_rates([workers["mmcap"].ask("gemm") for _ in range(4)]))
-    if work.kind == "training":
+    if "last_loss" in sides["mmcap"]:
         check_losses(name, {side: summary["last_loss"] for side, summary in sides.items()})
+    if work.kind == "training" and not work.command:
         flop = MODELS[work.model].flop(config.model.hidden)
         for summary in sides.values():
             summary["share_of_gemm"] = summary["per_second"]["median"] * flop / gemm
     fastest = max(peers, key=lambda side: sides[side]["per_second"]["median"])
     return {
         "title": work.title,
-        "unit": {"training": "tokens", "feeding": "steps"}.get(work.kind, "images"),
+        "unit": "commands" if work.command else _UNITS.get(work.kind, "images"),
         "per_round": done["mmcap"][0]["count"],
         "gemm_gflops": gemm / 1e9,
         "sides": sides,

@@ -1,10 +1,10 @@
-"""CTranslate2 as a peer, in float32 on the Transformer's own weights.
+"""CTranslate2 as a peer, in float32 on the weights of the Transformer and of T5.
 
 Its beam search ends once enough hypotheses have finished, whereas mmcap's goes on until none can
 still win. So a few translations differ.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ import ctranslate2
 import numpy as np
 from ctranslate2.specs import TransformerSpec
 from joblib import cpu_count
+from tokenizers import Tokenizer
 
-from bench import trained
+from bench import published, trained
 from bench.trained import BOS, EOS, PAD, UNK
 from bench.works import Round, Work
 from mmcap.config.keys import Config
@@ -21,6 +22,8 @@ from mmcap.config.keys import Config
 _ON_GPU = ctranslate2.get_cuda_device_count() > 0
 _BATCH = 512 if _ON_GPU else 32  # sentences
 _POSITIONS = 512
+
+Tokens = list[list[str]]  # of each sentence
 
 
 def _spec(config: Config, w: Mapping[str, np.ndarray]) -> TransformerSpec:
@@ -57,6 +60,29 @@ def _spec(config: Config, w: Mapping[str, np.ndarray]) -> TransformerSpec:
     return spec
 
 
+def _search(work: Work, config: Config, folder: Path) -> Callable[[Tokens], Tokens]:
+    # Its manual advises a batch for each core, in place of several cores for one batch.
+    translator = ctranslate2.Translator(
+        str(folder / "ctranslate2"),
+        device="cuda" if _ON_GPU else "cpu",
+        compute_type="float32",
+        inter_threads=1 if _ON_GPU else cpu_count(),
+        intra_threads=1,
+    )
+
+    def search(sources: Tokens) -> Tokens:
+        results = translator.translate_batch(
+            sources,
+            max_batch_size=_BATCH,
+            beam_size=work.beam,
+            length_penalty=config.decode.length_penalty,
+            max_decoding_length=config.decode.max_length,
+        )
+        return [result.hypotheses[0] for result in results]
+
+    return search
+
+
 def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     own, vocabulary, weights, inputs = trained.read(folder)
     spec, names = _spec(own, weights), list(map(str, range(len(vocabulary))))
@@ -69,28 +95,30 @@ def decoding(side: str, work: Work, config: Config, folder: Path) -> Round:
     spec.optimize()
     (folder / "ctranslate2").mkdir(exist_ok=True)
     spec.save(str(folder / "ctranslate2"))
-    # Its manual advises a batch for each core, in place of several cores for one batch.
-    translator = ctranslate2.Translator(
-        str(folder / "ctranslate2"),
-        device="cuda" if _ON_GPU else "cpu",
-        compute_type="float32",
-        inter_threads=1 if _ON_GPU else cpu_count(),
-        intra_threads=1,
-    )
+    search = _search(work, config, folder)
     sources = [[str(token) for token in row if token != PAD] for row in inputs["source"].tolist()]
+    return lambda: (len(sources), [vocabulary.decode(map(int, one)) for one in search(sources)])
 
-    def decode() -> tuple[int, list[str]]:
-        results = translator.translate_batch(
-            sources,
-            max_batch_size=_BATCH,
-            beam_size=work.beam,
-            length_penalty=config.decode.length_penalty,
-            max_decoding_length=config.decode.max_length,
+
+def convert(folder: Path) -> None:
+    """This needs PyTorch, so it runs in a process whose memory is not counted."""
+    converter = ctranslate2.converters.TransformersConverter(str(folder / published.BASE))
+    converter.convert(str(folder / "ctranslate2"), quantization="float32")
+
+
+def translating(side: str, work: Work, config: Config, folder: Path) -> Round:
+    search, lines = _search(work, config, folder), published.sentences(folder, work)
+    tokenizer = Tokenizer.from_file(str(folder / published.BASE / "tokenizer.json"))
+    prompts = [f"translate English to German: {line}" for line in lines]
+
+    def translate() -> tuple[int, list[str]]:
+        encoded = tokenizer.encode_batch(prompts, add_special_tokens=False)
+        found = search([[*one.tokens, "</s>"] for one in encoded])
+        return len(lines), tokenizer.decode_batch(
+            [list(map(tokenizer.token_to_id, x)) for x in found]
         )
-        texts = [vocabulary.decode(map(int, result.hypotheses[0])) for result in results]
-        return len(texts), texts
 
-    return decode
+    return translate
 
 
 def about() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """mmcap's side: the code that `mmcap train` and `mmcap generate` run."""
 
+import csv
 import shutil
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import mmcap
-from bench import trained
+from bench import published, trained
 from bench.works import MODELS, Round, Work
 from mmcap.config.decoding import resolve_options
 from mmcap.config.keys import Config
@@ -33,8 +34,9 @@ from mmcap.training.epoch import train_epoch
 from mmcap.training.step import TrainState, initial_state
 from mmcap.training.task_data import feed_for, resolve, training_data
 from mmcap.training.trainer import Trainer
-from mmcap.vision.extractor import Extractor
+from mmcap.vision.extractor import Extractor, published_recipe
 from mmcap.vision.photos import photos_in
+from mmcap.vision.published import Published
 
 _BRIEF_EPOCHS = 4  # of training, before decoding is timed
 _FEEDING_SECONDS = 5
@@ -178,6 +180,63 @@ def extracting(side: str, work: Work, config: Config, folder: Path) -> Round:
         return len(found), {"vector": found[-1]["image"].tolist()}
 
     return extract
+
+
+def fetch(name: str, work: Work, folder: Path) -> None:
+    """Leave the published model's files, and for SmolVLM the photographs' tokens."""
+    model = mmcap.load(name)
+    files = Published(name)
+    files.file("generation_config.json")
+    (folder / published.BASE).symlink_to(files.file("model.safetensors").parent)
+    if work.model == "smolvlm":
+        mmcap.extract(folder / published.PHOTOS, folder / "features", backbone=name)
+        table = folder / published.CAPTIONS
+        mmcap.prepare("table", table, folder / "all", features=folder / "features", split="test")
+        vectors = next(model.dataset(folder / "all").inputs("test", batch_size=10**6))["image"]
+        np.save(folder / published.TOKENS, vectors.reshape(len(vectors), -1, model.module.hidden))
+
+
+def captioning(side: str, work: Work, config: Config, folder: Path) -> Round:
+    model = mmcap.load(folder / published.BASE, prompt=config.model.prompt)
+    photos = published.photographs(folder, work)
+    options = {"beam": work.beam, "max_length": config.decode.max_length}
+
+    def caption() -> tuple[int, list[str]]:
+        if not work.stored:
+            return len(photos), model.caption(photos, **options)
+        tokens = published.tokens(folder, work)
+        return len(photos), model.caption(tokens.reshape(len(photos), -1), **options)
+
+    return caption
+
+
+def fine_tuning(side: str, work: Work, config: Config, folder: Path) -> Round:
+    """Unless the tokens are stored, each round extracts them again."""
+    own, captions = Path(mkdtemp(dir=folder)), published.captions(folder, work)
+    pairs = [(name, text, "train") for name, texts in captions.items() for text in texts]
+    held_out = (max((folder / published.PHOTOS).iterdir()).name, "A photograph.", "val")
+    with (own / "pairs.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("image", "caption", "split"), *pairs, held_out])
+    mmcap.prepare("table", own / "pairs.csv", own / "data", features=folder / "features")
+    trainer = _trainer(own / "run", config, Store(own / "data"))
+    np.savez(
+        folder / trained.INITIAL, **flatten_dict(jax.device_get(trainer.state.params), sep=".")
+    )
+    programs, photos = [([trainer], Dispatcher([trainer]))], photos_in(folder / published.PHOTOS)
+    extractor = None if work.stored else Extractor(published_recipe(str(folder / published.BASE)))
+
+    def epoch() -> tuple[int, float]:
+        if extractor is not None:
+            list(extractor(photos[: len(captions)]))
+        return len(pairs), _epoch(programs)[1]
+
+    return epoch
+
+
+def translating(side: str, work: Work, config: Config, folder: Path) -> Round:
+    model, lines = mmcap.load(folder / published.BASE), published.sentences(folder, work)
+    options = {"beam": work.beam, "max_length": config.decode.max_length}
+    return lambda: (len(lines), model.translate(lines, **options))
 
 
 def gemm() -> tuple[int, None]:

@@ -18,11 +18,13 @@ def processor() -> str:
 
 
 def _rate(value: float) -> str:
-    return f"{value:,.{int(value < 20)}f}"
+    return f"{value:,.{(value < 20) + (value < 2)}f}"
 
 
 def _row(name: str, side: dict[str, Any], unit: str) -> dict[str, str]:
-    if "last_loss" in side:
+    if unit == "commands":
+        check = f"cold {side['first_seconds']:.1f} s, warm {1 / side['per_second']['median']:.1f} s"
+    elif "last_loss" in side:
         check = f"loss {side['last_loss']:.2f}"
     elif "correlation" in side:
         check = f"correlation {side['correlation']:.5f}"

@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
+from bench import commands
 from bench.works import MODELS, WORKS
 
 # What mmcap tells glibc for itself. It speeds up PyTorch too.
@@ -43,9 +44,11 @@ class Worker:
 
 def main(side: str, name: str, folder: str, *overrides: str) -> None:
     work, module = WORKS[name], import_module(_MODULES.get(side.partition("-")[0], "bench.ours"))
-    config, job = MODELS[work.model].load(list(overrides)), None
+    config, job = work.config(list(overrides)), None
     for request in map(str.strip, sys.stdin):
-        if request == "open":
+        if request == "open" and work.command:
+            job, reply = commands.command(side, work, list(overrides), Path(folder)), {}
+        elif request == "open":
             job, reply = getattr(module, work.kind)(side, work, config, Path(folder)), {}
         elif request == "write networks":
             import_module("bench.peer.extract").write_networks(Path(folder))
@@ -56,8 +59,15 @@ def main(side: str, name: str, folder: str, *overrides: str) -> None:
         elif request == "train really":
             module.train_really(Path(folder), *MODELS[work.model].real)
             reply = {}
+        elif request.startswith("fetch "):
+            module.fetch(request.removeprefix("fetch "), work, Path(folder))
+            reply = {}
+        elif request == "convert":
+            module.convert(Path(folder))
+            reply = {}
         elif request == "about":
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            whose = resource.RUSAGE_CHILDREN if work.command else resource.RUSAGE_SELF
+            peak = resource.getrusage(whose).ru_maxrss
             reply = module.about() | {
                 "host_bytes": peak * (1 if sys.platform == "darwin" else 1024)
             }

@@ -29,9 +29,6 @@ class Model:
         limit = f"decode.max_length={30 if self.features else 80}"  # the same for every side
         return [*_EVERY_WORD_AND_OBJECT, *_CONSTANT_RATE, limit, *overrides]
 
-    def load(self, overrides: list[str]) -> Config:
-        return load_config(self.config, self.settings(overrides))
-
     def flop(self, hidden: int) -> int:
         """The matmuls that train on one token. A source sentence counts as long as its target."""
         return 6 * (hidden * self.vocabulary + self.squares * hidden**2)
@@ -61,6 +58,11 @@ MODELS = {
     "transformer": Model("transformer/tiny", 10_000, 0, 0, 80, 29_000, ("transformer-en-de",)),
 }
 
+PRETRAINED = {
+    "smolvlm": ("vlm/lora", "decode.max_length=30"),
+    "t5": ("t5/lora", "decode.max_length=80"),
+}
+
 
 @dataclass(frozen=True)
 class Work:
@@ -72,9 +74,25 @@ class Work:
     seeds: int = 1
     networks: tuple[str, ...] = ()  # the backbone to extract by, and any detector
     stubbed: bool = False  # to train without the model's arithmetic
+    stored: bool = False  # to start from SmolVLM's image tokens, and not from the photographs
+    command: bool = False  # to time a new process in each round
+    count: int | None = None  # of the photographs or sentences, where not all are used
+
+    def settings(self, overrides: list[str]) -> list[str]:
+        if self.model in PRETRAINED:
+            return [*PRETRAINED[self.model][1:], *_CONSTANT_RATE, *overrides]
+        return MODELS[self.model].settings(overrides)
+
+    def config(self, overrides: list[str]) -> Config:
+        name = PRETRAINED[self.model][0] if self.model in PRETRAINED else MODELS[self.model].config
+        return load_config(name, self.settings(overrides))
 
     @property
     def kind(self) -> str:
+        if self.model == "smolvlm":
+            return "captioning" if self.beam else "fine_tuning"
+        if self.model == "t5":
+            return "translating"
         if self.stubbed:
             return "feeding"
         if self.networks:
@@ -102,5 +120,14 @@ WORKS = {
     "early": Work(
         "not exact: the translator, early stopping", "translator", beam=5, early_stopping=True
     ),
+    "smolvlm": Work("SmolVLM on photographs, greedy", "smolvlm", beam=1),
+    "smolvlm-tokens": Work("SmolVLM on image tokens, beam 5", "smolvlm", beam=5, stored=True),
+    "lora": Work("LoRA on photographs", "smolvlm", count=8),
+    "lora-tokens": Work("LoRA on image tokens", "smolvlm", stored=True, count=8),
+    "t5": Work("T5, beam 5", "t5", beam=5),
+    "photograph": Work("command: one photograph", "smolvlm", beam=1, command=True, count=1),
+    "sentence": Work("command: one sentence", "t5", beam=5, command=True, count=1),
+    "sentences": Work("command: all sentences", "t5", beam=5, command=True),
+    "epoch": Work("command: one epoch of elliott/mlm", "mlm", command=True),
     "host": Work("feed mat/mat, without its arithmetic", "mat", stubbed=True),
 }

@@ -8,13 +8,25 @@ from bench.peer.linear import DEVICE
 from bench.peer.search import decoding
 from bench.peer.train import training
 
-__all__ = ["about", "decoding", "extracting", "training"]
+__all__ = ["about", "captioning", "decoding", "extracting", "fine_tuning", "training"]
 
 
 def extracting(*job: Any) -> Any:
-    from bench.peer import extract  # only this work needs transformers
+    from bench.peer import extract  # the other works should not pay for transformers
 
     return extract.extracting(*job)
+
+
+def captioning(*job: Any) -> Any:
+    from bench.peer import pretrained
+
+    return pretrained.captioning(*job)
+
+
+def fine_tuning(*job: Any) -> Any:
+    from bench.peer import pretrained
+
+    return pretrained.fine_tuning(*job)
 
 
 def about() -> dict[str, Any]:

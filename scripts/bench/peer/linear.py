@@ -29,6 +29,8 @@ class _OneDnnLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         rows, inputs = grad.flatten(0, -2), x.flatten(0, -2)
         d_x = _onednn(grad, weight.T) if ctx.needs_input_grad[0] else None
+        if not any(ctx.needs_input_grad[1:]):
+            return (d_x, None, None)[: len(ctx.needs_input_grad)]
         # oneDNN wants its first operand in row order, so the narrower one is transposed.
         if rows.shape[1] <= inputs.shape[1]:
             d_weight = _onednn(rows.T.contiguous(), inputs.T)
