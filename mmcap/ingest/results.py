@@ -17,7 +17,7 @@ from mmcap.ingest.records import ColumnName, ReadOptions
 from mmcap.ingest.table_files import is_json, read_table, read_table_text, table_in
 from mmcap.ingest.table_rows import captions_in, check_cells, describe, image_id
 from mmcap.io import limits
-from mmcap.io.console import note
+from mmcap.io.console import note, warn
 from mmcap.io.errors import MmcapError
 from mmcap.io.files import split_lines
 from mmcap.io.writing import Snapshot, as_csv, write_json, write_text
@@ -137,6 +137,8 @@ def _from_table(table: Table, options: ReadOptions, is_csv: bool) -> Results:
             limits.check_caption(caption, where)
             ids.append(_unescape(image) if is_csv else image)
             captions.append(_unescape(caption) if is_csv else caption)
+    if not any(caption.strip() for caption in captions):
+        warn(f"every caption of {table.path} is empty. --results-column chooses another column.")
     if not options.as_is:
         refuse_markers(captions, table.path)
     note(f"{table.path.name}: {describe(table, reading)}")
@@ -170,6 +172,8 @@ def read_results(
         return _from_table(read_table(path, options), options, is_csv=False)
     if is_json(path, text := read_table_text(path, encoding)):
         return _from_table(table_in(path, text, options), options, is_csv=False)
+    if not text:
+        raise MmcapError(f"{path} is empty, so it has no captions.")
     lines = split_lines(text, path)
     if not is_fairseq(lines) and delimited.is_table(path, lines, options):
         return _from_table(table_in(path, text, options), options, is_csv=True)

@@ -110,6 +110,15 @@ def test_translations_that_a_spreadsheet_saved_are_read_in_their_order(tmp_path)
         mmcap.score(write(saved, ["source;line;translation", *rows[::-1]]), references)
 
 
+def test_an_empty_file_is_refused_and_an_empty_column_is_named(tmp_path, capsys):
+    references = {"a.jpg": ["A dog."], "b.jpg": ["A cat."]}
+    with pytest.raises(MmcapError, match=r"out\.txt is empty"):
+        mmcap.score(write(tmp_path / "out.txt", ""), references)
+    rows = [{"image_id": name, "caption": ""} for name in references]
+    assert mmcap.score(write(tmp_path / "out.json", rows), references)["cider"] == 0
+    assert "every caption of" in capsys.readouterr().err
+
+
 def test_a_line_that_could_not_be_translated_is_not_scored_as_empty(tmp_path):
     rows = [
         "line,source,translation,mean_logprob,error",
