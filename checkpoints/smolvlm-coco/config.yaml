@@ -23,7 +23,7 @@ data:
   allow_leaks: false
 model:
   kind: smolvlm
-  hidden: 576
+  hidden: 960
   dropout: 0.0
   tied: false
   prompt: Give a short caption of the image.

@@ -21,7 +21,7 @@ _BACKBONES = "dinov2, siglip, resnet-50, resnet-101, vgg16, smolvlm, a hub's nam
     model=option(
         list[str], f"{_MODEL} Default: smolvlm-coco, or a smaller one if only that can do the job."
     ),
-    prompt=option(str, "An instruction or a question, for --model smolvlm."),
+    prompt=option(str, "An instruction or a question, for SmolVLM."),
     lang=option(str, "The language to write. The default models write en, de and fr."),
     translator=option(str, "A model that translates the English captions into --lang."),
     source=option(str, "A text to translate, with the photograph."),

@@ -32,6 +32,8 @@ from mmcap.vision.sentences import MATCH
 _COLUMNS = ("image", "lang", "caption", "mean_logprob", "error")
 _CHUNK = 256  # photographs; a kill loses at most this many
 _DINOV2_WIDTH, _SIGLIP_WIDTH = 384, 768  # of the vectors that `captioner` and `everyday` read
+# The base of the best captioner, so that a prompt needs no further download.
+_ANSWERS_PROMPTS = "HuggingFaceTB/SmolVLM-500M-Instruct"
 _WORDING = ("prefix", "require", "forbid")
 
 
@@ -247,7 +249,8 @@ def caption(
         model: A shipped model's name, a run's folder or a `Model`. A list of them is an ensemble.
             The default is "smolvlm-coco". It is "everyday" for `match` or SigLIP's features, and
             "captioner" for a source, attention, objects or DINOv2.
-        prompt: An instruction or a question for SmolVLM, which is then the default model.
+        prompt: An instruction or a question for SmolVLM. The default model is then the base of
+            "smolvlm-coco", without its adapter.
         translator: A model that translates the English captions into `lang`. Without `model`,
             the default for another language than English is "t5-multi30k".
         backbone: A folder with the backbone's weights, as in `load`.
@@ -298,7 +301,7 @@ def caption(
         options["attention"] = True
     if model is None:
         given = {"pictures": pictures, "backbone": backbone, "detector": detector}
-        model = _best_model(images, options | given) if prompt is None else "smolvlm"
+        model = _best_model(images, options | given) if prompt is None else _ANSWERS_PROMPTS
         if options.get("lang") not in (None, "en") and model != "captioner":
             translator = translator or BEST_TRANSLATOR
     places: dict[str, Any] = {"backbone": backbone, "detector": detector, "base": base}

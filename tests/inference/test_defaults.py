@@ -31,6 +31,14 @@ def test_a_photograph_goes_to_smolvlm_and_then_to_the_translator(real):
     assert (row["lang"], "Wohnzimmer" in row["caption"]) == ("de", True)
 
 
+def test_a_prompt_goes_to_the_base_of_the_default_model(real):
+    photo, base = real / "coco_small/images/000000000711.jpg", mmcap.load().metadata.base.name
+    asked = ("caption", photo, "--prompt", "Which room is this?", "--max-length", 8)
+    answer = invoke(*asked)
+    assert "living room" in answer.lower()
+    assert answer == invoke(*asked, "--model", base)
+
+
 def test_a_photograph_goes_to_a_smaller_model_if_only_that_can_do_the_job(real, tmp_path):
     photo = min((real / "coco_small/images").iterdir())
     (matched,) = json.loads(invoke("caption", photo, "--match", "--json"))
