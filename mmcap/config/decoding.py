@@ -46,8 +46,8 @@ class DecodeConfig:
     batch_size: PositiveInt = option(
         512, "batch", "The most images to decode at once.", in_scores=False, fixed_on_resume=False
     )
-    precision: Literal["float32", "default"] = option(
-        "float32", "search", "float32, or default to let a GPU or TPU round the matmuls."
+    precision: Literal["float32", "bfloat16", "default"] = option(
+        "float32", "search", "float32, bfloat16, or default to let a GPU or TPU round the matmuls."
     )
     _: KW_ONLY
     early_stopping: bool = option(
@@ -68,8 +68,9 @@ class DecodeOptions(DecodeConfig):
         length_penalty: Captions are ranked by log-probability / length ** length_penalty.
         no_repeat: No n-gram of this many tokens is repeated. 0 allows all repeats.
         batch_size: The most images that a command decodes at once. `decode` does not read it.
-        precision: With "float32", no device rounds the operands of a matmul. "default" leaves
-            that to JAX's own setting, under which a GPU uses TF32 and a TPU bfloat16.
+        precision: With "float32", no device rounds the operands of a matmul. With "bfloat16",
+            the large matmuls do. "default" leaves that to JAX's own setting, under which a GPU uses
+            TF32 and a TPU bfloat16.
         temperature: The logits are divided by it before sampling. The default is 1, or with `mbr`
             0.5.
         top_k: Sample from only this many of the likeliest tokens.

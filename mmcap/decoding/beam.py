@@ -150,11 +150,14 @@ def beam_search(problem: Problem, carried: Carried) -> Hypotheses:
         finished=[problem.blank(batch, kept, -jnp.inf)] * groups,
         carried=carried,
     )
-    if has_cache(carried) and groups == 1 and options.require is None:
+    if has_cache(carried):
         # With the whole beam from the start, the first step is like every other.
-        firsts = jnp.zeros((batch, options.beam), jnp.int32)
+        banks = 1 if options.require is None else problem.automata[0].longest + 1
+        width = options.beam * banks
+        firsts = jnp.zeros((batch, width), jnp.int32)
         alive, last, carried = take((start.alive, start.last, carried), firsts)
-        scores = jnp.where(jnp.arange(options.beam)[None] == 0, alive.scores, -jnp.inf)
+        leads_group = jnp.arange(width)[None] % (width // groups) == 0
+        scores = jnp.where(leads_group, alive.scores, -jnp.inf)
         start = start._replace(alive=Hypotheses(alive.tokens, scores), last=last, carried=carried)
     end = run_until_done(advance, running, start, problem.slots)
     finished = best_of(_joined(end.finished))

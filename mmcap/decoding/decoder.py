@@ -25,7 +25,7 @@ from mmcap.decoding.loop import (
 from mmcap.decoding.sampling import greedy_search, sample
 from mmcap.io.errors import MmcapError
 from mmcap.io.validation import checked
-from mmcap.kernels.cache import has_cache
+from mmcap.kernels.cache import has_cache, in_place
 from mmcap.kernels.matmul import matmul_precision
 from mmcap.models.base import Captioner, Params, as_arrays, explicit_sharding
 from mmcap.text.vocabulary import SpecialTokens, Vocabulary
@@ -36,8 +36,8 @@ def _slots(size: int | None, index: Array, state: Any) -> Slots | None:
         return None
     if size < 1:
         raise MmcapError(f"slots must be at least 1, not {size}.")
-    # A tail is one more loop to compile. It pays if the last images are much of the batch's work,
-    # unless taking turns copies a cache.
+    # A tail is one more loop to compile. It pays if the last images are much of the batch's work.
+    # A cache belongs to its slot, so its image cannot move to a tail.
     has_tail = size >= 8 and size // 2 < len(index) <= 16 * size and not has_cache(state)
     return Slots(size, index == FILLER, size // 8 if has_tail else None)
 
@@ -159,10 +159,13 @@ def precompute(model: Captioner, params: Mapping[str, Any]) -> Precomputed:
         return _with_tables(model, params)
 
 
-def _variables(model: Captioner, params: Any, shortlist: int | None) -> dict[str, Any]:
+def _variables(model: Captioner, params: Any, options: DecodeOptions) -> dict[str, Any]:
     params, tables = params if isinstance(params, Precomputed) else _with_tables(model, params)
-    if shortlist is not None:
-        tables = tables | {"output": tables["output"][:shortlist]}
+    if options.shortlist is not None:
+        tables = tables | {"output": tables["output"][: options.shortlist]}
+    if options.precision == "bfloat16":  # here they are rounded once, and not at every step
+        large = {name: tables[name] for name in ("output", "layers") if name in tables}
+        tables = tables | jax.tree.map(lambda x: x.astype("bfloat16") if x.ndim == 2 else x, large)
     return {"params": params, "tables": tables}
 
 
@@ -179,17 +182,22 @@ def _check_members(
         raise MmcapError("this model has no attention. Leave out --attention or --pictures.")
 
 
+def caches_stay(models: Sequence[Captioner]) -> bool:
+    """Whether their search keeps its caches in place, and so needs them for its slots only."""
+    return all(model._steps_in_place for model in models)
+
+
 def _decode(models: list[Captioner], shared: Any, by_row: Any, **given: Any) -> Decoded:
     """Search by the mean of the models' probabilities. The state is a list of their states."""
     (params, options), (inputs, draws), special = shared, by_row, models[0].special
     calls, encoded, memories, states = [], [], [], []
     for model, own, batch in zip(models, params, inputs, strict=True):
-        call: Any = partial(model.apply, _variables(model, own, options.shortlist))
+        call: Any = partial(model.apply, _variables(model, own, options))
         calls.append(call)
         encoded.append(call(as_arrays(batch), False, method="encode"))
         memory, state = call(*encoded[-1], options.max_length, method="start_search")
         memories.append(memory)
-        states.append(call(state, method="_for_own_search"))
+        states.append(in_place(state) if caches_stay(models) else state)
 
     def step(states: Any, tokens: Array, position: Array, rows: Rows) -> tuple[Array, Any]:
         logits, after = [], []

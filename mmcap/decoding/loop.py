@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from mmcap.config.decoding import DecodeOptions
 from mmcap.decoding.constraints import Automaton, Worded, needed_after
-from mmcap.kernels.cache import InPlace, has_cache
+from mmcap.kernels.cache import InPlace, has_cache, with_caches, without_caches
 from mmcap.kernels.matmul import matmul_precision
 from mmcap.kernels.top_k import IMPOSSIBLE, Logits, without_specials
 from mmcap.text.vocabulary import SpecialTokens
@@ -154,43 +154,60 @@ class Slots(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    everything: Any  # the state of all images
-    rows: Array  # the images that advance next
-    chosen: Any  # their state
+    everything: Any  # the state of all images, without any caches
+    rows: Array  # the image in each slot
+    chosen: Any  # their state, with the slots' caches
     waiting: Array  # False for those that only fill a slot
+
+
+def _furthest_behind(turn: _Turn, waiting: Array) -> tuple[Array, Array]:
+    """The slots' next images, and whether each waits. They then all end at about the same time."""
+    _, rows = lax.top_k(jnp.where(waiting, -turn.everything.position, -jnp.inf), len(turn.rows))
+    return rows, waiting[rows]
+
+
+def _refilled(turn: _Turn, waiting: Array) -> tuple[Array, Array]:
+    """The same, where an image keeps its slot until it is done, so that no cache is copied.
+
+    The next image writes over that cache, and reads no step of it that it has not written.
+    """
+    stays = turn.waiting & waiting[turn.rows]
+    queued = waiting.at[jnp.where(stays, turn.rows, len(waiting))].set(False, mode="drop")
+    place = jnp.cumsum(~stays) - 1  # in the queue
+    rows = jnp.where(stays, turn.rows, jnp.argsort(~queued, stable=True)[place])
+    return rows, stays | (place < queued.sum())
 
 
 def _in_turns(
     advance: Callable[[S, Rows], S], waits: Callable[[S], Array], state: S, size: int, left: int
 ) -> S:
-    """Advance `size` images at a time, those furthest behind, until at most `left` still wait."""
+    """Advance `size` images at a time, until at most `left` still wait."""
     batch = state.position.shape[0]
     if size >= batch:
         return lax.while_loop(lambda x: waits(x).sum() > left, lambda x: advance(x, _ALL), state)
+    next_rows = _refilled if has_cache(state) else _furthest_behind
 
     # The next rows are chosen at the end of a turn. At its start, XLA would fuse the gather into
     # the step's kernels, and could then not vectorise them.
-    def choose(state: S) -> _Turn:
-        waiting = waits(state)
-        _, rows = lax.top_k(jnp.where(waiting, -state.position, -jnp.inf), size)
-        return _Turn(state, rows, jax.tree.map(lambda x: x[rows], state), waiting[rows])
+    def choose(turn: _Turn) -> _Turn:
+        rows, waiting = next_rows(turn, waits(turn.everything))
+        chosen = with_caches(jax.tree.map(lambda x: x[rows], turn.everything), turn.chosen)
+        return _Turn(turn.everything, rows, chosen, waiting)
 
     def take(turn: _Turn) -> _Turn:
         # A place past the end is dropped.
         places = jnp.where(turn.waiting, turn.rows, batch)
         advanced = advance(turn.chosen, turn.rows)
-        return choose(
-            jax.tree.map(
-                lambda x, new: x.at[places].set(new, mode="drop"), turn.everything, advanced
-            )
+        everything = jax.tree.map(
+            lambda x, new: x.at[places].set(new, mode="drop"),
+            turn.everything,
+            without_caches(advanced),
         )
+        return choose(turn._replace(everything=everything, chosen=advanced))
 
-    return lax.while_loop(lambda turn: turn.waiting.sum() > left, take, choose(state)).everything
-
-
-def _keeps_shapes(advance: Callable[[S, Rows], S], state: S) -> bool:
-    before, after = jax.eval_shape(lambda x: (x, advance(x, _ALL)), state)
-    return bool(before == after)
+    firsts = jax.tree.map(lambda x: x[:size], state)
+    empty = _Turn(without_caches(state), jnp.arange(size), firsts, jnp.zeros(size, bool))
+    return lax.while_loop(lambda turn: turn.waiting.sum() > left, take, choose(empty)).everything
 
 
 def run_until_done(
@@ -198,12 +215,12 @@ def run_until_done(
 ) -> S:
     """Advance the images until none is `running`.
 
-    The first step may change the structure and shapes of the state.
+    The first step may change the structure and shapes of a state that has no cache.
     With `slots`, each later turn advances only that many running images. The shapes stay fixed,
     and yet an image that is done costs no more arithmetic.
     """
-    # A step with a cache takes seconds to compile, so it is compiled twice only if it must be.
-    if not (has_cache(state) and _keeps_shapes(advance, state)):
+    # A step with a cache takes seconds to compile, so it is not compiled twice.
+    if not has_cache(state):
         state = advance(state, _ALL)
     if slots is None:
         return lax.while_loop(lambda x: running(x).any(), lambda x: advance(x, _ALL), state)
@@ -284,8 +301,7 @@ def append(tokens: Array, position: Int[Array, " batch"], last: Int[Array, "batc
 def take(tree: Any, columns: Int[Array, "batch chosen"]) -> Any:
     """Choose among each image's hypotheses.
 
-    What stays `InPlace` is not reordered. After the first step, which has one hypothesis, it is
-    repeated to the width of the beam.
+    What stays `InPlace` is not reordered. If it has one hypothesis, that is repeated.
     """
     rows = jnp.arange(columns.shape[0])[:, None]
 

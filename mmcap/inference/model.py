@@ -34,6 +34,7 @@ from mmcap.io.errors import MmcapError
 from mmcap.io.files import PathLike
 from mmcap.io.validation import checked, takes_urls
 from mmcap.io.writing import NOTHING, is_vacant, staged
+from mmcap.kernels.matmul import in_float32
 from mmcap.models.base import Captioner, Params, build_model, initial_params
 from mmcap.models.pretrained import Pretrained
 from mmcap.models.registry import config_of
@@ -259,6 +260,8 @@ class Model:
 
     @cached_property
     def precomputed(self) -> Precomputed:
+        if self.base is not None:  # a compiled program would copy the output layer
+            return precompute(self.network, self.all_weights)
         return Precomputed(self.all_weights, _tables(self.network, self.all_weights))
 
     @property
@@ -284,7 +287,7 @@ class Model:
     def params(self) -> dict[str, Any]:
         """A copy of its parameters, which you may change or donate."""
         self._refuse_ensemble()
-        return jax.tree.map(jax.numpy.array, jax.device_get(self.all_weights))
+        return jax.tree.map(jax.numpy.array, in_float32(jax.device_get(self.all_weights)))
 
     @property
     def options(self) -> DecodeOptions:

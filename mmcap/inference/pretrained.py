@@ -18,6 +18,7 @@ from mmcap.distributed import devices
 from mmcap.io.errors import MmcapError
 from mmcap.io.files import PathLike, read_json
 from mmcap.io.writing import write_json
+from mmcap.kernels.matmul import in_float32
 from mmcap.models import smolvlm_files, t5_files
 from mmcap.models.base import Captioner, Params, build_model
 from mmcap.runs.metadata import BaseRecord, RunMetadata, TrainedOn
@@ -93,7 +94,7 @@ class Base:
             return devices.replicate({"base": self._weights()})
 
     def check_unchanged(self, given: Params) -> None:
-        ours = self.params["base"]
+        ours = in_float32(self.params["base"])
         is_alike = jax.tree.map(np.shape, given) == jax.tree.map(np.shape, ours)
         if not (is_alike and jax.tree.all(jax.tree.map(np.array_equal, given, ours))):
             raise MmcapError('a model holds only new "adapters", so its "base" must not change.')

@@ -16,6 +16,7 @@ from mmcap.data.batches import FILLER, Arrays, SplitInputs, by_length
 from mmcap.data.stream import in_threads, prefetched
 from mmcap.decoding import Decoded, DecodeOptions, decode
 from mmcap.decoding.constraints import with_tables
+from mmcap.decoding.decoder import caches_stay
 from mmcap.distributed import devices, hosts
 from mmcap.io.console import note, progress_bar, warn
 from mmcap.io.errors import MmcapError
@@ -31,6 +32,7 @@ _HYPOTHESES_AT_ONCE = 240
 _MOST_HYPOTHESES, _MOST_TOKENS, _MOST_SOURCE_TOKENS = 1 << 14, 1 << 22, 1 << 15
 _MOST_CACHED = 1 << 28  # numbers in the key-value caches of a batch
 _MOST_BATCHES = 4  # with such caches, that a CPU searches at once
+_REFILLS = 6  # the images of such a batch that take turns in each slot
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,11 @@ def _width(options: DecodeOptions) -> int:
     return max(options.beam * banks, options.mbr or options.hypotheses)
 
 
-def _images_at_once(options: DecodeOptions) -> int:
+def _slots(modules: Sequence[Captioner], options: DecodeOptions) -> int:
+    """The number of images that a CPU advances at a time."""
+    if cached := sum(module.cache_width for module in modules):
+        fitting = _MOST_CACHED // (cached * options.max_length)
+        return max(1, min(_HYPOTHESES_AT_ONCE // 2, fitting) // _width(options))
     return math.ceil(_HYPOTHESES_AT_ONCE / _width(options))
 
 
@@ -91,7 +97,7 @@ def _compiled(
 ) -> Callable[[Any, Any], Any]:
     def run(shared: tuple[Any, DecodeOptions], inputs: Any) -> Decoded:
         params, options = shared
-        slots = _images_at_once(options) if devices.on_cpu() else None
+        slots = _slots(modules, options) if devices.on_cpu() else None
         scored = bool(options.n_best or options.mean_logprob)
         return decode(
             modules, params, inputs, options, slots=slots, vocabulary=vocabulary, scored=scored
@@ -186,14 +192,20 @@ def note_cut_off(captions: Sequence[Caption], options: DecodeOptions) -> None:
         )
 
 
-def _batch_size(cached: int, options: DecodeOptions, images: int) -> int:
-    """`cached` is the width of the key-value caches."""
+def _batch_size(modules: Sequence[Captioner], options: DecodeOptions, images: int) -> int:
+    cached = sum(module.cache_width for module in modules)
     tokens = min(_MOST_TOKENS, _MOST_CACHED // max(1, cached))
     hypotheses = min(_MOST_HYPOTHESES, tokens // options.max_length)
-    rows = min(options.batch_size, max(1, hypotheses // _width(options)))
-    if cached and devices.on_cpu():  # taking turns in the slots would copy the caches at each step
-        rows = min(rows, max(1, _images_at_once(options) // 2) * jax.device_count())
-    return min(devices.padded_rows(rows), devices.common_rows(images))
+    rows = max(1, hypotheses // _width(options))
+    if cached and devices.on_cpu():
+        # Taking turns in the slots would copy any other cache at each step.
+        refills = _REFILLS if caches_stay(modules) else 1
+        slots = _slots(modules, options) * jax.device_count()
+        rows = slots * refills
+        if images > slots:  # each core gets a batch
+            share = math.ceil(devices.common_rows(images) / devices.batches_at_once(_MOST_BATCHES))
+            rows = min(rows, share)
+    return min(devices.padded_rows(min(rows, options.batch_size)), devices.common_rows(images))
 
 
 def search_all(
@@ -207,8 +219,8 @@ def search_all(
     reads_text = options.has_wording or (options.samples and isinstance(model.vocabulary, Subwords))
     vocabulary = model.vocabulary if reads_text else None
     lengths = np.max([own.source_lengths for own in inputs], axis=0)
-    cached = sum(member.module.cache_width for member in model.members)
-    size, items = _batch_size(cached, options, len(lengths)), inputs[0].items * inputs[0].task.sees
+    modules = [member.module for member in model.members]
+    size, items = _batch_size(modules, options, len(lengths)), inputs[0].items * inputs[0].task.sees
     budget = _MOST_SOURCE_TOKENS if lengths.any() else np.iinfo(np.int64).max
     index = np.array(range(len(lengths)) if positions is None else positions, np.int32)
 
@@ -230,6 +242,7 @@ def search_all(
     built = starmap(build, by_length(lengths, size, budget, jax.device_count()))
     done: Iterator[dict[int, Caption]] = map(written, prefetched(built))
     # A Transformer's step is many small operations. An LSTM's already keeps the cores busy.
+    cached = any(module.cache_width for module in modules)
     if cached and (threads := devices.batches_at_once(_MOST_BATCHES)) > 1:
         done = in_threads(written, built, threads, ahead=2 * threads)
     captions: dict[int, Caption] = {}

@@ -25,9 +25,26 @@ class InPlace(NamedTuple):
     arrays: Any
 
 
+def _is_cache(part: Any) -> bool:
+    return isinstance(part, InPlace)
+
+
 def has_cache(state: Any) -> bool:
-    parts = jax.tree.leaves(state, lambda part: isinstance(part, InPlace))
-    return any(isinstance(part, InPlace) for part in parts)
+    return any(map(_is_cache, jax.tree.leaves(state, _is_cache)))
+
+
+def without_caches(state: Any) -> Any:
+    return jax.tree.map(lambda x: InPlace(None) if _is_cache(x) else x, state, is_leaf=_is_cache)
+
+
+def with_caches(state: Any, other: Any) -> Any:
+    """The state, with the caches of another."""
+    return jax.tree.map(lambda x, y: y if _is_cache(x) else x, state, other, is_leaf=_is_cache)
+
+
+def in_place(caches: list[Float[Array, "batch length width"]]) -> tuple[InPlace, Array]:
+    """A search's first state for these empty caches, which `opened` reads."""
+    return InPlace(caches), jnp.zeros(caches[0].shape[:2], jnp.int32)
 
 
 def own_columns(entries: Entries) -> Origins:
@@ -37,13 +54,13 @@ def own_columns(entries: Entries) -> Origins:
 
 def opened(state: Any, position: Int[Array, " batch"]) -> tuple[list[Entries], Origins, bool]:
     """Each layer's cache, the origins of its steps, and whether this state stays in place."""
-    in_place = isinstance(state[0], InPlace)
-    caches = list(state[0].arrays if in_place else state)
+    stays = _is_cache(state[0])
+    caches = list(state[0].arrays if stays else state)
     origins = own_columns(caches[0])
-    if in_place:
+    if stays:
         is_earlier = jnp.arange(origins.shape[2])[None, None] < position[:, None, None]
         origins = jnp.where(is_earlier, state[1], origins)
-    return caches, origins, in_place
+    return caches, origins, stays
 
 
 def write_step(

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -62,6 +64,25 @@ def unfused(x: Array) -> Array:
     For some numbers of heads and tokens, it finds no way to tile such a fusion, and fails.
     """
     return lax.platform_dependent(x, cuda=_barrier, default=lambda x: x)
+
+
+def compact(weights: np.ndarray) -> np.ndarray:
+    """Frozen weights in float32, or their bits if they were published in bfloat16.
+
+    Given bfloat16 itself, a scan on a CPU would widen all its layers before it begins.
+    """
+    if weights.dtype == jnp.bfloat16:
+        return weights.view(np.uint16)
+    return weights.astype(np.float32, copy=False)
+
+
+def in_float32(tree: Any) -> Any:
+    """Widen those of the arrays that are `compact`. No number changes."""
+
+    def widened(x: Array | np.ndarray) -> Array | np.ndarray:
+        return x.view(jnp.bfloat16).astype(jnp.float32) if x.dtype == jnp.uint16 else x
+
+    return jax.tree.map(widened, tree)
 
 
 def matmul(
@@ -144,6 +165,15 @@ def linear(
         return x @ kernel
     rounded = (one.astype(jnp.bfloat16) for one in (x, kernel))
     return jnp.dot(*rounded, precision="default", preferred_element_type=jnp.float32)
+
+
+def times_table(
+    x: Float[Array, "batch beam inner"], table: Float[Array, "words inner"]
+) -> Float[Array, "batch beam words"]:
+    """A search's logits."""
+    if in_bfloat16.value:
+        return linear([x], table.T)
+    return jnp.einsum("bkh,wh->bkw", x, table)
 
 
 def weighted_sum(

@@ -18,7 +18,7 @@ from mmcap.data.batches import ARRAYS, OBJECT_DETAILS
 from mmcap.io.errors import MmcapError, some
 from mmcap.io.validation import validate, validate_field
 from mmcap.kernels.loss import smoothing_term, token_losses
-from mmcap.kernels.matmul import in_bfloat16, is_partitioned
+from mmcap.kernels.matmul import in_bfloat16, is_partitioned, times_table
 from mmcap.kernels.top_k import IMPOSSIBLE, WORD_BLOCK
 from mmcap.models.layers import Linear, dropout, glorot
 from mmcap.text.vocabulary import SpecialTokens
@@ -292,9 +292,10 @@ class Captioner(nn.Module):
         """
         return memory, state
 
-    def _for_own_search(self, state: State) -> State:
-        """The result of `start_search`, in a form that only mmcap's searches can reorder."""
-        return state
+    @property
+    def _steps_in_place(self) -> bool:
+        """Whether `step` also takes its caches `in_place`, as mmcap's searches can keep them."""
+        return False
 
     def step(
         self,
@@ -428,7 +429,7 @@ class Captioner(nn.Module):
         """The logits by the output table. It holds the bias too, which saves a pass over them."""
         ones = jnp.ones((*hidden.shape[:2], _BIAS_COLUMNS))
         table: Array = self.get_variable("tables", "output")
-        return jnp.einsum("bkh,wh->bkw", jnp.concatenate([hidden, ones], axis=2), table)
+        return times_table(jnp.concatenate([hidden, ones], axis=2), table)
 
 
 def build_model(

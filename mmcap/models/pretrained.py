@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from mmcap.io.errors import MmcapError
-from mmcap.kernels.matmul import unfused
+from mmcap.kernels.matmul import in_float32, linear, times_table, unfused
 from mmcap.models.base import Captioner, Params
 from mmcap.models.lora import Adapters, LoRA, Weights
 from mmcap.text.published import PublishedVocabulary
@@ -32,6 +33,18 @@ def check_architecture(needed: Mapping[str, tuple[object, object]], example: str
                 f"this model's config.json has {key} = {found!r:.40}, but mmcap runs only "
                 f"{value!r}, as in {example}."
             )
+
+
+@partial(jax.jit, static_argnums=0)
+def _merged_layer(
+    lora: LoRA, stack: tuple[Weights, Adapters], depth: ArrayLike
+) -> dict[str, Array]:
+    return lora.merged(*in_float32(jax.tree.map(lambda x: x[depth], stack)))
+
+
+def projection(merged: Weights) -> Project:
+    """For a layer of `search_tables`, which needs no adapters."""
+    return lambda name, x: linear([x], merged[name])
 
 
 class Pretrained(Captioner):
@@ -79,6 +92,13 @@ class Pretrained(Captioner):
     def _embedding_matrix(self) -> Float[Array, "vocabulary hidden"]:
         return self.base["embedding"]
 
+    @property
+    def _output_matrix(self) -> Float[Array, "vocabulary hidden"]:
+        return self.base.get("output", self.base["embedding"])
+
+    def output_layer(self) -> tuple[Float[Array, "vocabulary hidden"], Float[Array, " vocabulary"]]:
+        return self._output_matrix, jnp.zeros(self.vocabulary_size)
+
     def _dropout_key(self, train: bool) -> Array | None:
         return self.make_rng("dropout") if train and self.dropout else None
 
@@ -90,6 +110,7 @@ class Pretrained(Captioner):
 
         def run(x: Array, own: Any) -> tuple[Array, Any]:
             (weights, adapters), key, given = own
+            weights = in_float32(weights)
 
             def project(name: str, x: Array) -> Array:
                 y = lora.project(weights, adapters, key, name, unfused(x))
@@ -103,12 +124,23 @@ class Pretrained(Captioner):
         run = jax.checkpoint(run, policy=policy, prevent_cse=False)
         return lax.scan(run, x, (stack, keys, given))
 
-    def _unstacked(self, stack: tuple[Weights, Adapters]) -> list[dict[str, Array]]:
-        """Each layer's weights as separate arrays, with the adapters merged into them.
+    @property
+    def _decoder(self) -> tuple[Weights, Adapters]:
+        """The stacked layers that a search steps through."""
+        raise NotImplementedError
+
+    @property
+    def _steps_in_place(self) -> bool:
+        return True
+
+    def search_tables(self) -> dict[str, Any]:
+        """The output layer as it is, and each layer's weights with the adapters merged into them.
 
         A search unrolls its layers. A scan copies their weights, which halves a CPU's speed.
         """
-        return [
-            self.lora.merged(*jax.tree.map(lambda x, depth=depth: x[depth], stack))
-            for depth in range(len(stack[0]["query"]))
-        ]
+        stack = self._decoder
+        layers = [_merged_layer(self.lora, stack, n) for n in range(len(stack[0]["query"]))]
+        return {"output": self._output_matrix, "layers": layers}
+
+    def search_logits(self, hidden: Float[Array, "batch beam hidden"]) -> Array:
+        return times_table(hidden, self.get_variable("tables", "output"))

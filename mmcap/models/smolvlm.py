@@ -28,7 +28,7 @@ from mmcap.kernels.matmul import unfused
 from mmcap.kernels.top_k import IMPOSSIBLE
 from mmcap.models.base import Attention, Inputs, Memory, Params, State, require
 from mmcap.models.lora import Adapters, Weights
-from mmcap.models.pretrained import Pretrained, Project, rms_norm
+from mmcap.models.pretrained import Pretrained, Project, projection, rms_norm
 from mmcap.models.registry import register
 from mmcap.text.published import PublishedVocabulary
 
@@ -145,6 +145,21 @@ def _attend_to_cache(
     return on_written_steps(attend, cache, origins, position), cache
 
 
+@partial(jax.jit, static_argnums=0)  # so that the unrolled layers are traced only once
+def _layer_step(
+    sizes: Sizes,
+    weights: Weights,
+    prefix: tuple[Keys, Keys],
+    cache: Entries,
+    origins: Origins,
+    position: Int[Array, " batch"],
+    x: Float[Array, "batch beam hidden"],
+) -> tuple[Float[Array, "batch beam hidden"], Entries]:
+    attend = partial(_attend_to_cache, prefix, cache, origins, position)
+    positions = prefix[0].shape[2] + position[:, None]
+    return _layer(sizes, weights, projection(weights), attend, x, positions)
+
+
 @register(SmolVLMConfig)
 class SmolVLM(Pretrained):
     """Writes captions for an "image" that holds the vision tower's tokens, one after another.
@@ -199,11 +214,8 @@ class SmolVLM(Pretrained):
         self.prompt_ids = _Prompt.of(self.prompt, self.vocabulary)
 
     @property
-    def _stack(self) -> tuple[Weights, Adapters]:
+    def _decoder(self) -> tuple[Weights, Adapters]:
         return self.base["layers"], {k: x for k, x in self.adapters.items() if k != "connector"}
-
-    def output_layer(self) -> tuple[Float[Array, "vocabulary hidden"], Float[Array, " vocabulary"]]:
-        return self.base["output"], jnp.zeros(self.vocabulary_size)
 
     def _begins(self, tokens: Array) -> Array:
         return (tokens == self.special.bos) | (tokens == self.special.eos)
@@ -221,7 +233,7 @@ class SmolVLM(Pretrained):
             attend = partial(_attend_to_sequence, prefix, seen)
             return _layer(self.sizes, weights, project, attend, x, positions)
 
-        return self._scan(layer, self._stack, x, prefixes, train)
+        return self._scan(layer, self._decoder, x, prefixes, train)
 
     def encode(self, inputs: Inputs, train: bool) -> tuple[Memory, State]:
         """The memory is the prefix's keys and values: (batch, layers, groups, tokens, width)."""
@@ -255,9 +267,6 @@ class SmolVLM(Pretrained):
         x, _ = self._scan_layers(self._embed_caption(tokens), positions, seen, prefixes, train)
         return rms_norm(x, self.base["norm"], self.sizes.epsilon), None
 
-    def search_tables(self) -> dict[str, Any]:
-        return super().search_tables() | {"layers": self._unstacked(self._stack)}
-
     def start_search(self, memory: Memory, state: State, max_length: int) -> tuple[Memory, State]:
         """The state is each layer's cache of the caption's keys and values."""
         keys, values = memory
@@ -265,9 +274,6 @@ class SmolVLM(Pretrained):
         shape = (keys.shape[0], max_length, self.cache_width // self.sizes.layers)
         prefixes = [(keys[:, depth], values[:, depth]) for depth in layers]
         return prefixes, [jnp.zeros(shape) for _ in layers]
-
-    def _for_own_search(self, state: State) -> State:
-        return InPlace(state), jnp.zeros(state[0].shape[:2], jnp.int32)
 
     def step(
         self,
@@ -277,11 +283,11 @@ class SmolVLM(Pretrained):
         position: Int[Array, " batch"],
     ) -> tuple[Float[Array, "batch beam hidden"], State]:
         caches, origins, in_place = opened(state, position)
-        x, positions = self._embed_caption(tokens), memory[0][0].shape[2] + position[:, None]
+        x = self._embed_caption(tokens)
         layers: list[Weights] = self.get_variable("tables", "layers")
         for depth, weights in enumerate(layers):
-            project = partial(self.lora.project, weights, {}, None)
-            attend = partial(_attend_to_cache, memory[depth], caches[depth], origins, position)
-            x, caches[depth] = _layer(self.sizes, weights, project, attend, x, positions)
+            x, caches[depth] = _layer_step(
+                self.sizes, weights, memory[depth], caches[depth], origins, position, x
+            )
         hidden = rms_norm(x, self.base["norm"], self.sizes.epsilon)
         return hidden, (InPlace(caches), origins) if in_place else caches

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mmcap.kernels.matmul import compact, in_float32
 from mmcap.models.base import Params
 from mmcap.models.pretrained import check_architecture
 from mmcap.models.smolvlm import Sizes, SmolVLM
@@ -63,8 +64,9 @@ def published_fields(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def published_weights(tensors: Tensors, sizes: Sizes) -> Params:
     """The parameters "base", from the language model's tensors and the output layer's "weight"."""
+    depths = range(sizes.layers)
     layers = {
-        ours: np.array([tensors[_LAYER.format(n, theirs)].T for n in range(sizes.layers)], "f4")
+        ours: np.array([compact(tensors[_LAYER.format(n, theirs)]).T for n in depths])
         for ours, theirs in (_MATRICES | _NORMS).items()
     }
     embedding = tensors["embed_tokens.weight"]
@@ -88,7 +90,9 @@ def merged_tensors(model: SmolVLM, params: Params, tensors: Tensors) -> dict[str
         with jax.default_matmul_precision("float32"):
             kernel += model.lora.change(connector, kernel)
         merged[_CONNECTOR] = np.ascontiguousarray(kernel.T)
-    layers = model.lora.merged(jax.tree.map(jnp.asarray, params["base"]["layers"]), adapters)
+    layers = model.lora.merged(
+        in_float32(jax.tree.map(jnp.asarray, params["base"]["layers"])), adapters
+    )
     for name in adapters:
         for depth, matrix in enumerate(np.asarray(layers[name])):
             merged[_TEXT + _LAYER.format(depth, _MATRICES[name])] = np.ascontiguousarray(matrix.T)

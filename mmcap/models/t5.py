@@ -27,7 +27,7 @@ from mmcap.kernels.cache import Entries, InPlace, Origins, on_written_steps, ope
 from mmcap.kernels.top_k import IMPOSSIBLE
 from mmcap.models.base import Attention, Inputs, Memory, Params, State, batch_size, require
 from mmcap.models.lora import Adapters, Weights
-from mmcap.models.pretrained import Pretrained, Project, rms_norm
+from mmcap.models.pretrained import Pretrained, Project, projection, rms_norm
 from mmcap.models.registry import register
 from mmcap.models.translator import Items, feature_items
 
@@ -127,6 +127,19 @@ def _layer(
     return x, kept, on_source
 
 
+@partial(jax.jit, static_argnums=0)  # so that the unrolled layers are traced only once
+def _layer_step(
+    sizes: Sizes,
+    weights: Weights,
+    x: Float[Array, "batch beam hidden"],
+    own: tuple[Array, Entries, Origins, Array],
+    source: tuple[Array, Heads, Heads],
+) -> tuple[Float[Array, "batch beam hidden"], Entries]:
+    """`own` has the first arguments of `_attend_to_cache`."""
+    attend = partial(_attend_to_cache, *own)
+    return _layer(sizes, weights, projection(weights), x, attend, source)[:2]
+
+
 @register(T5Config)
 class T5(Pretrained):
     """Translates the "source" into the batch's "language". It may read features too.
@@ -199,8 +212,9 @@ class T5(Pretrained):
     def _stack(self, name: str) -> tuple[Weights, Adapters]:
         return self.base[name]["layers"], self.adapters.get(name, {})
 
-    def output_layer(self) -> tuple[Float[Array, "vocabulary hidden"], Float[Array, " vocabulary"]]:
-        return self.base["embedding"], jnp.zeros(self.vocabulary_size)
+    @property
+    def _decoder(self) -> tuple[Weights, Adapters]:
+        return self._stack("decoder")
 
     def _prompt(self, inputs: Inputs) -> Int[Array, "batch prompt"]:
         """Its padding comes first, so that the prompt lies right before the source."""
@@ -265,26 +279,16 @@ class T5(Pretrained):
             source = (padding, *_keys_and_values(sizes, project, memory["items"]))
             return _layer(sizes, weights, project, x, partial(_attend, bias), source)[::2]
 
-        x, weights = self._scan(layer, self._stack("decoder"), self.embed(tokens), None, train)
+        x, weights = self._scan(layer, self._decoder, self.embed(tokens), None, train)
         weights = weights[-1, :, :, :, memory["prompt"].shape[1] :].sum(axis=1)
         return self._output(x), weights / jnp.maximum(weights.sum(axis=2, keepdims=True), 1e-30)
 
-    def search_tables(self) -> dict[str, Any]:
-        return super().search_tables() | {"layers": self._unstacked(self._stack("decoder"))}
-
-    def _search_layers(self) -> list[tuple[Weights, Project]]:
-        layers: list[Weights] = self.get_variable("tables", "layers")
-        return [(weights, partial(self.lora.project, weights, {}, None)) for weights in layers]
-
     def start_search(self, memory: Memory, state: State, max_length: int) -> tuple[Memory, State]:
         """The memory has each layer's keys and values of the source, and the state its cache."""
-        items, layers = memory["items"], self._search_layers()
-        sources = [_keys_and_values(self.sizes, project, items) for _, project in layers]
+        items, layers = memory["items"], self.get_variable("tables", "layers")
+        sources = [_keys_and_values(self.sizes, projection(weights), items) for weights in layers]
         shape = (items.shape[0], max_length, self.cache_width // len(layers))
         return (_hidden_unless(memory["present"]), sources), [jnp.zeros(shape) for _ in layers]
-
-    def _for_own_search(self, state: State) -> State:
-        return InPlace(state), jnp.zeros(state[0].shape[:2], jnp.int32)
 
     def step(
         self,
@@ -295,8 +299,9 @@ class T5(Pretrained):
     ) -> tuple[Float[Array, "batch beam hidden"], State]:
         caches, origins, in_place = opened(state, position)
         x, bias = self.embed(tokens), self._causal_bias(position, origins.shape[2])
-        for depth, (weights, project) in enumerate(self._search_layers()):
-            attend = partial(_attend_to_cache, bias, caches[depth], origins, position)
+        layers: list[Weights] = self.get_variable("tables", "layers")
+        for depth, weights in enumerate(layers):
             source = (memory[0], *memory[1][depth])
-            x, caches[depth], _ = _layer(self.sizes, weights, project, x, attend, source)
+            own = (bias, caches[depth], origins, position)
+            x, caches[depth] = _layer_step(self.sizes, weights, x, own, source)
         return self._output(x), (InPlace(caches), origins) if in_place else caches

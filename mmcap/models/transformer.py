@@ -133,10 +133,9 @@ class Transformer(EncoderDecoder):
         shape = (memory["present"].shape[0], max_length, 2 * self.hidden)
         return memory, [jnp.zeros(shape) for _ in range(self.layers)]
 
-    def _for_own_search(self, state: State) -> State:
-        if type(self).step is not Transformer.step:  # a subclass's step may expect the plain state
-            return state
-        return InPlace(state), jnp.zeros(state[0].shape[:2], jnp.int32)
+    @property
+    def _steps_in_place(self) -> bool:
+        return type(self).step is Transformer.step  # a subclass's step may expect the plain state
 
     def step(
         self,

@@ -144,7 +144,10 @@ def _compiled(module: nn.Module, colours: Colours, vector_only: bool) -> Callabl
 
 
 def on_devices(params: Any) -> Any:
-    return devices.replicate(jax.tree.map(lambda x: np.asarray(x, np.float32), params))
+    def stored(x: np.ndarray) -> np.ndarray:
+        return x if x.dtype == np.uint16 else np.asarray(x, np.float32)  # the first are `compact`
+
+    return devices.replicate(jax.tree.map(stored, params))
 
 
 class Network:

@@ -21,6 +21,7 @@ from mmcap.io.console import note, quiet_logger
 from mmcap.io.errors import MmcapError
 from mmcap.io.files import read_json
 from mmcap.kernels import winograd
+from mmcap.kernels.matmul import in_float32
 
 Tensors = dict[str, np.ndarray]  # under PyTorch's names
 Tree = dict[str, Any]  # Flax's parameters
@@ -264,6 +265,6 @@ def repeated(layer: nn.Module, weights: Any, x: Array, *constants: Array) -> Arr
     """Apply the layer with each set of its stacked weights in turn. It compiles only once."""
 
     def step(x: Array, own: Any) -> tuple[Any, None]:
-        return layer.apply({"params": own}, x, *constants), None
+        return layer.apply({"params": in_float32(own)}, x, *constants), None
 
     return lax.scan(step, x, weights)[0] if weights else x

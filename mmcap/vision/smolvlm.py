@@ -5,6 +5,7 @@ one token, and the connector maps that to the language model's width. A photogra
 one square, and is not cut into tiles.
 """
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import lax
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 from PIL import Image
 
 from mmcap.io.errors import MmcapError
+from mmcap.kernels.matmul import compact
 from mmcap.vision.published import (
     Dense,
     FeedForward,
@@ -134,10 +136,14 @@ def build(published: Published, size: int) -> tuple[nn.Module, Tree]:
         raise MmcapError(f"{published.name} reads {own} pixels, not {size}. Leave out --size.")
     tensors, connector = map(published.tensors, ("model.vision_model.", "model.connector."))
     layers = range(config["num_hidden_layers"])
+    blocks = (_block(under(tensors, f"encoder.layers.{n}")) for n in layers)
+    own_type = tensors["encoder.layers.0.mlp.fc1.weight"].dtype
     params = {
         "embed": dense(tensors, "embeddings.patch_embedding"),
         "positions": tensors["embeddings.position_embedding.weight"],
-        "blocks": stacked([_block(under(tensors, f"encoder.layers.{n}")) for n in layers]),
+        "blocks": stacked(
+            [jax.tree.map(lambda x: compact(x.astype(own_type)), one) for one in blocks]
+        ),
         "norm": norm(tensors, "post_layernorm"),
         "connector": dense(connector, "modality_projection.proj"),
     }

@@ -19,7 +19,7 @@ NETWORKS = ("dinov2", "resnet", "vgg16", "detr")
 PROGRAMS = {
     "train": (MODELS, ("float32", "bfloat16", "default")),
     "greedy": (MODELS, ("float32", "default")),
-    "beam": (MODELS, ("float32", "default")),
+    "beam": (MODELS, ("float32", "bfloat16", "default")),
     "sample": (MODELS, ("float32", "default")),
     "seeds": (MODELS, ("float32",)),  # three in one training program
     "required": (MODELS, ("float32",)),

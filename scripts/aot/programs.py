@@ -57,7 +57,11 @@ def _model(name: str, overrides: list[str]) -> tuple[Config, Captioner, Any]:
     else:
         model = build_model(config, words)
     widths = dict.fromkeys(model.reads, width)
-    return config, model, jax.eval_shape(partial(initial_params, model, widths), jax.random.key(0))
+    params = jax.eval_shape(partial(initial_params, model, widths), jax.random.key(0))
+    if name == "vlm/lora":  # its layers are published in bfloat16, and are kept `compact`
+        layers = params["base"]["layers"]
+        params["base"]["layers"] = jax.tree.map(lambda x: x.update(dtype=np.uint16), layers)
+    return config, model, params
 
 
 def _batch(name: str, keys: set[str], rows: int) -> dict[str, jax.ShapeDtypeStruct]:

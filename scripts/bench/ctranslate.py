@@ -1,4 +1,4 @@
-"""CTranslate2 as a peer, in float32 on the weights of the Transformer and of T5.
+"""CTranslate2 as a peer, on the weights of the Transformer and of T5.
 
 Its beam search ends once enough hypotheses have finished, whereas mmcap's goes on until none can
 still win. So a few translations differ.
@@ -65,7 +65,7 @@ def _search(work: Work, config: Config, folder: Path) -> Callable[[Tokens], Toke
     translator = ctranslate2.Translator(
         str(folder / "ctranslate2"),
         device="cuda" if _ON_GPU else "cpu",
-        compute_type="float32",
+        compute_type="int8" if work.fast else "float32",
         inter_threads=1 if _ON_GPU else cpu_count(),
         intra_threads=1,
     )

@@ -236,6 +236,7 @@ def fine_tuning(side: str, work: Work, config: Config, folder: Path) -> Round:
 def translating(side: str, work: Work, config: Config, folder: Path) -> Round:
     model, lines = mmcap.load(folder / published.BASE), published.sentences(folder, work)
     options = {"beam": work.beam, "max_length": config.decode.max_length}
+    options["precision"] = "bfloat16" if work.fast else "float32"
     return lambda: (len(lines), model.translate(lines, **options))
 
 

@@ -76,6 +76,7 @@ class Work:
     stubbed: bool = False  # to train without the model's arithmetic
     stored: bool = False  # to start from SmolVLM's image tokens, and not from the photographs
     command: bool = False  # to time a new process in each round
+    fast: bool = False  # for mmcap in bfloat16, and CTranslate2 in int8
     count: int | None = None  # of the photographs or sentences, where not all are used
 
     def settings(self, overrides: list[str]) -> list[str]:
@@ -125,6 +126,7 @@ WORKS = {
     "lora": Work("LoRA on photographs", "smolvlm", count=8),
     "lora-tokens": Work("LoRA on image tokens", "smolvlm", stored=True, count=8),
     "t5": Work("T5, beam 5", "t5", beam=5),
+    "fast-t5": Work("not exact: T5 in bfloat16, beside int8", "t5", beam=5, fast=True),
     "photograph": Work("command: one photograph", "smolvlm", beam=1, command=True, count=1),
     "sentence": Work("command: one sentence", "t5", beam=5, command=True, count=1),
     "sentences": Work("command: all sentences", "t5", beam=5, command=True),

@@ -1,5 +1,7 @@
 """The work that a search leaves out: the shortlist, unread scores, padding and cache copies."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,6 +86,42 @@ def test_a_long_beam_search_reads_each_hypothesis_from_the_right_place_of_the_ca
         tokens = np.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=BOS)
         losses = losses_of(model, params, batch | {"tokens": tokens, "targets": targets})
         assert_allclose(scores, -(losses * (targets != PAD)).sum(axis=1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("keys", [{}, {"beam": 4, "groups": 2}, {"top_k": 5, "n_best": 2}])
+def test_the_next_sentence_takes_over_the_cache_of_one_that_is_done(keys):
+    model, params, batch = random_model("transformer/tiny", "model.layers=1")
+    lengths, options, steps = jnp.array([9, 2, 3, 1]), DecodeOptions(max_length=12, **keys), []
+
+    def end_on_time(logits, prefix):
+        jax.debug.callback(lambda: steps.append(len(logits)))
+        is_due = (prefix.position >= lengths[prefix.rows])[:, None, None]
+        is_end = (jnp.arange(logits.shape[2]) == EOS)[None, None]
+        return jnp.where(is_due == is_end, logits, -jnp.inf)
+
+    def run(slots):
+        steps.clear()
+        search = partial(decode, model, processors=[end_on_time], slots=slots)
+        found = jax.device_get(jax.jit(search)(params, batch, options))
+        jax.effects_barrier()
+        return found
+
+    whole = run(None)
+    assert steps == [4] * 10
+    refilled = run(2)
+    assert steps == [2] * 10  # the three short ones follow each other beside the long one
+    assert_array_equal(refilled.tokens, whole.tokens)
+    assert_allclose(refilled.scores, whole.scores, rtol=1e-5)
+
+
+@pytest.mark.parametrize("config", ["mat/mat", "transformer/tiny"])
+def test_bfloat16_rounds_the_scores_only_a_little(config):
+    model, params, batch = random_model(config)
+    exact, rounded = (
+        jitted(model, params, batch, DecodeOptions(beam=3, max_length=1, precision=name)).scores
+        for name in ("float32", "bfloat16")
+    )
+    assert 1e-5 < abs(rounded - exact).max() < 0.1
 
 
 def test_a_users_own_search_may_reorder_the_whole_state():

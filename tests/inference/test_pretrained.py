@@ -14,7 +14,7 @@ from formats import write_csv
 from helpers import as_arguments, invoke, metrics_of
 from numpy.testing import assert_allclose
 from PIL import Image
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import mmcap
 from mmcap import MmcapError
@@ -35,9 +35,12 @@ PUBLISHED = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A base, photographs whose colour decides their two captions, and a run on them."""
+    """A bfloat16 base, photographs whose colour decides their two captions, and a run on them."""
     home, random = tmp_path_factory.mktemp("pretrained"), np.random.default_rng(0)
     tiny_smolvlm.save(home / "base")
+    tensors = load_file(weights := home / "base/model.safetensors")
+    published = {name: x.astype(jax.numpy.bfloat16) for name, x in tensors.items()}
+    save_file(published, weights, {"format": "pt"})
     (home / "photos").mkdir()
     rows = [("image", "split", "caption")]
     for number, split in enumerate(["train"] * 36 + ["val"] * 3 + ["test"] * 3):
