@@ -18,6 +18,11 @@ def _with_widths(inputs: dict[str, int]) -> str:
     return ", ".join(f"{name} ({width:,})" for name, width in inputs.items())
 
 
+def _best_epoch(line: dict[str, Any]) -> str:
+    cider = f" and CIDEr {line['val_cider']:.2f}" if "val_cider" in line else ""
+    return f"; the best is {line['epoch']}, with validation BLEU-4 {line['val_bleu4']:.2f}{cider}"
+
+
 def _print_run(run: dict[str, Any]) -> None:
     config, reads = run["config"], _with_widths(run["inputs"]) or "nothing"
     print(f"model: {config['model.kind']}, {run['parameters']:,} parameters")
@@ -27,16 +32,15 @@ def _print_run(run: dict[str, Any]) -> None:
     if run.get("source_inputs"):
         print(f"its source model also reads {_with_widths(run['source_inputs'])}")
     print("vocabulary:", ", ".join(f"{lang} {n:,} words" for lang, n in run["words"].items()))
-    best = "; the best is {epoch}, with validation BLEU-4 {val_bleu4:.2f} and CIDEr {val_cider:.2f}"
-    print(f"epochs: {run['epochs']}{best.format(**run['best']) if run['best'] else ''}")
+    print(f"epochs: {run['epochs']}{_best_epoch(run['best']) if run['best'] else ''}")
     if kept := run["kept_epochs"] or run["weights_from"]:
         print(f"it has the weights of the epochs {some(kept, 20)}")
 
 
-def _print_split(name: str, split: dict[str, Any]) -> None:
+def _print_split(name: str, split: dict[str, Any], known: str) -> None:
     print(f"{name}: {split['images']:,} images")
     for lang, own in split["languages"].items():
-        covered = "" if own["coverage"] is None else f"; {own['coverage']:.1f}% in the vocabulary"
+        covered = "" if own["coverage"] is None else f"; {own['coverage']:.1f}% {known}"
         lengths = _SPREAD.format(**own["words_per_caption"])
         print(
             f"  {lang}: {own['captions']:,} captions of {lengths} words, "
@@ -62,8 +66,9 @@ def inspect(json: bool, **given: Any) -> None:
     if "run" in facts:
         _print_run(facts["run"])
     if "splits" in facts:
+        known = "in the run's vocabulary" if "run" in facts else "in the default word vocabulary"
         for name, split in facts["splits"].items():
-            _print_split(name, split)
+            _print_split(name, split, known)
         print_arrays(facts["arrays"], facts["origin"])
         if not facts["overlaps"]:
             print("no image is in two splits")

@@ -17,6 +17,7 @@ from mmcap.io.errors import MmcapError, some
 UNCAPTIONED = "uncaptioned"
 _MOST_HELD_OUT = 5000
 _FEWEST_TO_DRAW_FROM = 3
+_FEWEST_FOR_CIDER = 8  # which needs two images in a split
 
 
 def listed_splits(
@@ -74,10 +75,11 @@ def _hold_out(groups: Sequence[list[str]], names: Sequence[str], seed: int) -> d
     if len(groups) < _FEWEST_TO_DRAW_FROM:
         note(f"the source has no {' or '.join(names)} split, and too few images to draw from")
         return {}
-    size = min(max(1, len(groups) // 10), _MOST_HELD_OUT)
+    least = 2 if len(groups) >= _FEWEST_FOR_CIDER else 1
+    size = min(max(least, len(groups) // 10), _MOST_HELD_OUT)
     drawn = np.random.default_rng(seed).permutation(len(groups))[: size * len(names)]
     note(
-        f"the source has no {' or '.join(names)} split: drew {size:,} images for "
+        f"the source has no {' or '.join(names)} split: drew {size:,} of its images for "
         f"{'each' if len(names) > 1 else 'it'} with --seed {seed}. Published splits differ."
     )
     return {x: names[place // size] for place, row in enumerate(drawn) for x in groups[row]}

@@ -225,7 +225,7 @@ def score_tables(
         "significance": TextTable(
             f"{prefix}p-values by approximate randomisation",
             _p_lines(rows, baselines, "p"),
-            ["These are over images alone. They ignore seeds and are not corrected."],
+            ["These are over images alone, and ignore seeds. Report the corrected ones above."],
         ),
     }
 

@@ -182,7 +182,7 @@ def _try_plugin(model: Model, feed: Feed) -> list[str]:
 def _open(run: Run, saved: Saved | None, sets: Sequence[Store]) -> tuple[Trainer, Validation]:
     languages = " and ".join(run.config.targets)
     model, cache = Model.of_run(run, None), run.path / "cache"
-    note(f"{run.path}: writes {languages}, with {len(model.vocabulary):,} tokens")
+    note(f"{run.path}: writes {languages}, with a vocabulary of {len(model.vocabulary):,} tokens")
     parts = training_data(run.config, sets)
     parts += rehearsal_data(run.path, run.config, parts)
     feed = feed_for(model, parts, cache)
@@ -191,6 +191,12 @@ def _open(run: Run, saved: Saved | None, sets: Sequence[Store]) -> tuple[Trainer
         raise MmcapError(
             f"train.accumulate is {run.config.train.accumulate:,}, but an epoch has only "
             f"{len(feed):,} batches, so some epochs would make no update. Lower it."
+        )
+    steps = run.config.train.max_epochs * len(feed)
+    if steps < (warmup := run.config.train.warmup_steps):
+        note(
+            f"this run ends after {steps:,} steps, within its warm-up of {warmup:,}. To reach the "
+            "full learning rate, lower train.warmup_steps or raise train.max_epochs."
         )
     sampler = ScstSampler(model, parts) if run.config.train.self_critical else None
     progress = saved.progress if saved else Progress([])

@@ -26,6 +26,11 @@ class Validation:
         self._evaluation = Evaluation(model, split, [task], references, cache=cache)
         self._options = resolve_options(config.decode, {"beam": config.train.validation_beam})
         self._select = select = config.train.select
+        if select == "cider" and len(split) == 1:
+            raise MmcapError(
+                "the validation split has one image, and CIDEr needs two. Add the key "
+                "train.select=perplexity, or hold out more images."
+            )
         if select != "bleu4":  # a metric that cannot work should say so before the first epoch
             firsts = [texts[0] for texts in data.captions]
             self._check(score_captions(firsts, self._evaluation.references, [select]))

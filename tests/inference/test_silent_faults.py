@@ -65,6 +65,31 @@ def test_one_image_with_two_sources_does_not_take_the_sources_from_all(data, tmp
     assert "20 images have one en sentence and 1 have several" in capsys.readouterr().err
 
 
+def test_a_dozen_images_are_enough_to_select_by_cider(tmp_path):
+    write_csv(
+        tmp_path / "few.csv", [("image", "caption"), *((f"{n}.jpg", "a dog") for n in range(12))]
+    )
+    manifest = mmcap.prepare("table", tmp_path / "few.csv", tmp_path / "data")
+    assert [split["images"] for split in manifest["splits"]] == [8, 2, 2]
+
+
+def test_a_run_with_one_validation_image_is_inspected_and_reported(tmp_path, capsys):
+    splits = ["train", "train", "val", "test", "test"]
+    rows = [(f"{n}.jpg", f"a dog runs {n} miles", split) for n, split in enumerate(splits)]
+    write_csv(tmp_path / "few.csv", [("image", "caption", "split"), *rows])
+    np.savez(tmp_path / "features.npz", **{row[0]: np.eye(5)[n] for n, row in enumerate(rows)})
+    data, run = tmp_path / "data", tmp_path / "run"
+    mmcap.prepare("table", tmp_path / "few.csv", data, features=tmp_path / "features.npz")
+    keys = TINY | {"train.max_epochs": 1, "train.warmup_steps": 9, "data.min_count": 1}
+    with pytest.raises(MmcapError, match=r"Add the key train\.select=perplexity"):
+        mmcap.train("elliott/mlm", data, run, keys | {"train.select": "cider"})
+    mmcap.train("elliott/mlm", data, run, keys | {"train.select": "perplexity"})
+    assert "within its warm-up of 9" in capsys.readouterr().err
+    assert "the best is 1, with validation BLEU-4" in invoke("inspect", run)
+    mmcap.report(run, tmp_path / "report.html", split="test", metrics="bleu4")
+    assert "validation CIDEr" not in (tmp_path / "report.html").read_text()
+
+
 def test_an_init_that_is_not_used_is_warned_of(trained, data, tmp_path, capsys):
     parent = trained("elliott/mlm")
     for _ in range(2):

@@ -188,7 +188,10 @@ class Section:
 
     @property
     def curves(self) -> Mapping[str, str]:
-        return _CURVES if any(found.histories for found in self.findings.values()) else {}
+        """Those that all runs have. A run that validates on one image has no CIDEr."""
+        runs = [history for found in self.findings.values() for history in found.histories]
+        lines = [line for history in runs for line in history]
+        return {key: x for key, x in _CURVES.items() if runs and all(key in one for one in lines)}
 
     @property
     def changes(self) -> dict[str, dict[str, list[int]]]:
