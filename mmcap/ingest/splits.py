@@ -79,8 +79,8 @@ def _hold_out(groups: Sequence[list[str]], names: Sequence[str], seed: int) -> d
     size = min(max(least, len(groups) // 10), _MOST_HELD_OUT)
     drawn = np.random.default_rng(seed).permutation(len(groups))[: size * len(names)]
     note(
-        f"the source has no {' or '.join(names)} split: drew {size:,} of its images for "
-        f"{'each' if len(names) > 1 else 'it'} with --seed {seed}. Published splits differ."
+        f"the source has no {' or '.join(names)} split: drew {size:,} of its images "
+        f"{'for each ' if len(names) > 1 else ''}with --seed {seed}. Published splits differ."
     )
     return {x: names[place // size] for place, row in enumerate(drawn) for x in groups[row]}
 

@@ -155,12 +155,12 @@ def test_columns_follow_imgid_only_where_it_is_the_position(tmp_path):
         prepared("karpathy", file.parent, tmp_path / "b")
 
 
-def test_iapr_joins_languages_by_id_and_draws_a_tenth_for_validation(tmp_path, capsys):
+def test_iapr_joins_languages_by_id_and_draws_a_validation_split(tmp_path, capsys):
     folder = formats.iapr(tmp_path / "in", german=True)
     (folder / "iaprtc12_val_list.txt").unlink()
     (folder / "annotations_complete_ger/00/111.ger").unlink()
     data = prepared("iapr", folder, tmp_path / "a")
-    assert sizes(data) == {"train": 7, "val": 1, "test": 2}
+    assert sizes(data) == {"train": 6, "val": 2, "test": 2}
     assert "Published splits differ" in capsys.readouterr().err
     assert data.split("test").texts == [
         {"en": [TEXTS["111.jpg"]]},
