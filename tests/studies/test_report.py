@@ -315,7 +315,7 @@ def test_a_file_that_appears_while_the_report_is_made_stays(files, tmp_path, mon
         ({"sentence_metric": "perplexity"}, "unknown --sentence-metric"),
         ({"images": ROOT / "configs"}, "no photographs"),
         ({"assets": ROOT / "configs"}, "--overwrite"),
-        ({"runs": ROOT / "docs/results/flickr8k_mat"}, "only scores"),
+        ({"runs": ROOT / "docs/results/flickr8k_mat_adam"}, "only scores"),
     ],
 )
 def test_a_report_that_cannot_be_made_says_why(trained, tmp_path, options, message):
