@@ -285,7 +285,8 @@ class T5(Pretrained):
 
     def start_search(self, memory: Memory, state: State, max_length: int) -> tuple[Memory, State]:
         """The memory has each layer's keys and values of the source, and the state its cache."""
-        items, layers = memory["items"], self.get_variable("tables", "layers")
+        items = memory["items"]
+        layers: list[Weights] = self.get_variable("tables", "layers")
         sources = [_keys_and_values(self.sizes, projection(weights), items) for weights in layers]
         shape = (items.shape[0], max_length, self.cache_width // len(layers))
         return (_hidden_unless(memory["present"]), sources), [jnp.zeros(shape) for _ in layers]

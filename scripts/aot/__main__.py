@@ -15,8 +15,8 @@ from aot.cases import MODELS, NETWORKS, PROGRAMS, Case, grid, widest_first
 from aot.worker import run
 
 Result = dict[str, Any]
-_COLUMNS = ("Program", "Model", "Target", "Devices", "Precision", "Shapes")
-_FIGURES = ("Kernels", "Scratch, MB", "Compiling, CPU s", "Result")
+_COLUMNS = ("Program", "Model", "Target", "Devices", "Precision", "Shapes", "Batch")
+_FIGURES = ("Kernels", "Arguments, MB", "Scratch, MB", "Compiling, CPU s", "Result")
 
 
 def _measure(case: Case, workers: dict[int, ProcessPoolExecutor]) -> Result:
@@ -36,11 +36,11 @@ def _print_row(*cells: object) -> None:
 
 def _print_result(case: Case, result: Result) -> None:
     verdict = "; ".join(result["faults"]) or ("compiles" if "kernels" in result else "lowers")
-    figures = ["", "", ""]
+    figures = ["", "", "", ""]
     if "kernels" in result:
-        megabytes, seconds = result["scratch_bytes"] / 1e6, result["cpu_seconds"]
-        figures = [f"{result['kernels']:,}", f"{megabytes:,.0f}", f"{seconds:.0f}"]
-    _print_row(*case, *figures, verdict)
+        megabytes = (f"{result[f'{x}_bytes'] / 1e6:,.0f}" for x in ("argument", "scratch"))
+        figures = [f"{result['kernels']:,}", *megabytes, f"{result['cpu_seconds']:.0f}"]
+    _print_row(*case[:-1], case.batch or "", *figures, verdict)
 
 
 def _passed_before(path: Path | None) -> dict[Case, Result]:
@@ -65,6 +65,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--shapes", type=int, choices=[1, 2, 3, 4], default=1, help="of a training program"
     )
+    parser.add_argument("--batch-size", type=int, help="in training, in place of the recipe's")
     parser.add_argument(
         "--out",
         type=Path,
@@ -77,7 +78,7 @@ def main() -> None:
     options = _options()
     cases = [
         case
-        for case in grid(options.target, options.devices, options.shapes)
+        for case in grid(options.target, options.devices, options.shapes, options.batch_size)
         if case.program in options.program
         and case.model in options.model
         and case.precision in options.precision

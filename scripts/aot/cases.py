@@ -35,11 +35,12 @@ class Case(NamedTuple):
     devices: int
     precision: str
     shapes: int  # of the batches that a training program has a branch for
+    batch: int | None = None  # in place of the recipe's batch size, in training
 
 
-def grid(targets: list[str], counts: list[int], shapes: int) -> list[Case]:
+def grid(targets: list[str], counts: list[int], shapes: int, batch: int | None) -> list[Case]:
     return [
-        Case(program, *rest, shapes if program == "train" else 1)
+        Case(program, *rest, *((shapes, batch) if program == "train" else (1, None)))
         for program, (models, precisions) in PROGRAMS.items()
         for rest in product(models, targets, counts, precisions)
     ]

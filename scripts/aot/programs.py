@@ -99,7 +99,8 @@ def _training(case: Case) -> Program:
     optimizer = jax.eval_shape(make_optimizer(train).init, params)
     average = None if train.average is None else params
     state = TrainState(params, optimizer, np.int32(0), np.float32(0), average)
-    batch = _batch(case.model, {*model.reads, "tokens", "targets", "weights"}, train.batch_size)
+    keys = {*model.reads, "tokens", "targets", "weights"}
+    batch = _batch(case.model, keys, case.batch or train.batch_size)
     width = MODELS[case.model][1]
     table = jax.ShapeDtypeStruct((_TABLE_ROWS, width), np.float16)
     schedule = Schedule(

@@ -103,7 +103,7 @@ def test_a_longer_run_is_not_reported_for_less_patience(tmp_path):
 
 
 def test_a_version_1_result_gets_its_settings_from_its_signatures():
-    stored = Outcome.load(ROOT / "docs/results/multi8k_translator/scores/all-both-seed0.json")
+    stored = Outcome.load(ROOT / "tests/frozen/study-result-1/all-both-seed0.json")
     assert (stored.tokenizer, stored.mask_source) == ("ptb", 0.5)
 
 
