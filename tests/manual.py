@@ -67,6 +67,7 @@ def make_home(real, folder):
     few = {name: split for split, own in splits.items() for name in own[:2]}
     rows = [(name, text, few[name]) for name, text in pairs if name in few]
     write_csv(folder / "captions.csv", [("image", "caption", "split"), *rows])
+    write_csv(folder / "references.csv", [("image", "caption"), *(row[:2] for row in rows)])
     (folder / "photos").mkdir()
     for name in few:
         shutil.copy(flickr / "images" / name, folder / "photos")
