@@ -201,7 +201,8 @@ def _batch_size(modules: Sequence[Captioner], options: DecodeOptions, images: in
         # Taking turns in the slots would copy any other cache at each step.
         refills = _REFILLS if caches_stay(modules) else 1
         slots = _slots(modules, options) * jax.device_count()
-        rows = slots * refills
+        # Each waiting image holds its source's keys and values, which are about one cache's size.
+        rows = min(slots * refills, max(slots, tokens // (2 * options.max_length)))
         if images > slots:  # each core gets a batch
             share = math.ceil(devices.common_rows(images) / devices.batches_at_once(_MOST_BATCHES))
             rows = min(rows, share)
