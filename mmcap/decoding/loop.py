@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from mmcap.config.decoding import DecodeOptions
 from mmcap.decoding.constraints import Automaton, Worded, needed_after
-from mmcap.kernels.cache import InPlace, has_cache, with_caches, without_caches
+from mmcap.kernels.cache import has_cache, is_cache, with_caches, without_caches
 from mmcap.kernels.matmul import matmul_precision
 from mmcap.kernels.top_k import IMPOSSIBLE, Logits, without_specials
 from mmcap.text.vocabulary import SpecialTokens
@@ -306,8 +306,8 @@ def take(tree: Any, columns: Int[Array, "batch chosen"]) -> Any:
     rows = jnp.arange(columns.shape[0])[:, None]
 
     def chosen(part: Any) -> Any:
-        if not isinstance(part, InPlace):
+        if not is_cache(part):
             return part[rows, columns]
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (*columns.shape, *x.shape[2:])), part)
 
-    return jax.tree.map(chosen, tree, is_leaf=lambda part: isinstance(part, InPlace))
+    return jax.tree.map(chosen, tree, is_leaf=is_cache)

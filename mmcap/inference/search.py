@@ -195,8 +195,6 @@ def note_cut_off(captions: Sequence[Caption], options: DecodeOptions) -> None:
 def _batch_size(modules: Sequence[Captioner], options: DecodeOptions, images: int) -> int:
     cached = sum(module.cache_width for module in modules)
     tokens = min(_MOST_TOKENS, _MOST_CACHED // max(1, cached))
-    hypotheses = min(_MOST_HYPOTHESES, tokens // options.max_length)
-    rows = max(1, hypotheses // _width(options))
     if cached and devices.on_cpu():
         # Taking turns in the slots would copy any other cache at each step.
         refills = _REFILLS if caches_stay(modules) else 1
@@ -206,6 +204,9 @@ def _batch_size(modules: Sequence[Captioner], options: DecodeOptions, images: in
         if images > slots:  # each core gets a batch
             share = math.ceil(devices.common_rows(images) / devices.batches_at_once(_MOST_BATCHES))
             rows = min(rows, share)
+    else:
+        hypotheses = min(_MOST_HYPOTHESES, tokens // options.max_length)
+        rows = max(1, hypotheses // _width(options))
     return min(devices.padded_rows(min(rows, options.batch_size)), devices.common_rows(images))
 
 

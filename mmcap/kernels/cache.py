@@ -25,21 +25,21 @@ class InPlace(NamedTuple):
     arrays: Any
 
 
-def _is_cache(part: Any) -> bool:
+def is_cache(part: Any) -> bool:
     return isinstance(part, InPlace)
 
 
 def has_cache(state: Any) -> bool:
-    return any(map(_is_cache, jax.tree.leaves(state, _is_cache)))
+    return any(map(is_cache, jax.tree.leaves(state, is_cache)))
 
 
 def without_caches(state: Any) -> Any:
-    return jax.tree.map(lambda x: InPlace(None) if _is_cache(x) else x, state, is_leaf=_is_cache)
+    return jax.tree.map(lambda x: InPlace(None) if is_cache(x) else x, state, is_leaf=is_cache)
 
 
 def with_caches(state: Any, other: Any) -> Any:
     """The state, with the caches of another."""
-    return jax.tree.map(lambda x, y: y if _is_cache(x) else x, state, other, is_leaf=_is_cache)
+    return jax.tree.map(lambda x, y: y if is_cache(x) else x, state, other, is_leaf=is_cache)
 
 
 def in_place(caches: list[Float[Array, "batch length width"]]) -> tuple[InPlace, Array]:
@@ -54,7 +54,7 @@ def own_columns(entries: Entries) -> Origins:
 
 def opened(state: Any, position: Int[Array, " batch"]) -> tuple[list[Entries], Origins, bool]:
     """Each layer's cache, the origins of its steps, and whether this state stays in place."""
-    stays = _is_cache(state[0])
+    stays = is_cache(state[0])
     caches = list(state[0].arrays if stays else state)
     origins = own_columns(caches[0])
     if stays:
