@@ -4,6 +4,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,7 @@ from mmcap.data.captions import ImageId, language_code
 from mmcap.ingest.records import ColumnName, ReadOptions
 from mmcap.ingest.reference_files import ReferenceFiles, read_references
 from mmcap.ingest.results import Results, read_results
-from mmcap.io.console import warn
+from mmcap.io.console import muted, warn
 from mmcap.io.errors import MmcapError, some, unknown
 from mmcap.io.files import PathLike, as_paths
 from mmcap.io.validation import checked
@@ -115,8 +116,12 @@ def align(
 ) -> tuple[Sequence[ImageId], dict[Path, list[str]]]:
     """The images, by default those of the largest file, and each file's captions for them."""
     known, found = references.by_image, {}
+    seen: set[frozenset[ImageId]] = set()
     for path, given in files.items():
-        own, captions = references.match(given, path)
+        # Files with the same ids are matched in the same way, and the first has told the user how.
+        with muted() if (names := frozenset(given.ids or ())) in seen else nullcontext():
+            own, captions = references.match(given, path)
+        seen.add(names)
         own, _ = pair_up(own, captions, list(known), list(known.values()), path, references.where)
         found[path] = dict(zip(own, captions, strict=True))
     owner: object = references.where

@@ -10,7 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 from formats import write
-from helpers import contents, invoke
+from helpers import contents, invoke, spawn
 
 import mmcap
 from mmcap import MmcapError
@@ -227,3 +227,13 @@ def test_a_comparison_that_cannot_be_made_says_why(folder, files, options, messa
     with pytest.raises(MmcapError, match=message):
         mmcap.compare(files, "refs.json", **{"out": "out"} | options)
     assert contents(folder) == before
+
+
+def test_the_way_of_matching_names_is_told_once(folder):
+    """The files give the images in different orders, so their examples would differ too."""
+    for name, order in {"a": 1, "b": -1, "c": 1}.items():
+        rows = [row | {"image_id": row["image_id"].removesuffix(".jpg")} for row in results(30)]
+        write(folder / f"{name}.json", rows[::order])
+    done = spawn("compare", "a.json", "b.json", "c.json", "--references", "refs.json")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("matched") == 1
