@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import mmcap
 from mmcap.cli.data import prepare, score, to_tfds
@@ -33,7 +34,28 @@ from mmcap.io import urls
 from mmcap.io.errors import MmcapError
 from mmcap.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+def _without_types_on_flags(parameters: list[Any]) -> list[Any]:
+    """Typer's help shows `<bool>` beside an on/off flag, as if the flag took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types_on_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types_on_flags(super().get_params(ctx))
+
+
+app = typer.Typer(
+    cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 # The other commands compute nothing with JAX, and so need not wait for it to load.
 _USE_JAX = (
     demo,
@@ -83,7 +105,7 @@ for command in (
     *(average, remember, pack, merge, export, to_tfds, doctor),
 ):
     name = command.__name__.replace("_", "-")
-    app.command(name)(_wrapped(command, command in _USE_JAX))
+    app.command(name, cls=_Command)(_wrapped(command, command in _USE_JAX))
 
 
 def _is_module(name: str) -> bool:
