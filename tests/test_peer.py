@@ -1,5 +1,6 @@
 """The benchmark's PyTorch peer does the same work as mmcap."""
 
+import shutil
 from dataclasses import replace
 
 import jax
@@ -132,6 +133,21 @@ def test_transformers_writes_the_same_captions(name, pretrained):
     assert count == 4 and all(texts)
     for side in SIDES[:2]:
         assert peer.captioning(side, *job)() == (count, texts)
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server on the PATH")
+def test_llama_cpp_writes_the_same_captions(pretrained):
+    from bench import llama, ours
+
+    *_, folder = job = pretrained_job("smolvlm", pretrained, "decode.max_length=6")
+    llama.convert(folder)
+    try:
+        caption = llama.captioning("llama.cpp", *job)
+        assert caption() == caption() == ours.captioning("mmcap", *job)()
+    finally:
+        llama.close()
+    with pytest.raises(ConnectionRefusedError):
+        caption()
 
 
 @pytest.mark.parametrize("name", ["lora", "lora-tokens"])

@@ -1,4 +1,7 @@
-"""Time training, decoding and extraction against PyTorch and CTranslate2."""
+"""Time training, decoding and extraction against PyTorch and CTranslate2.
+
+On a CPU, llama.cpp joins the work `smolvlm` if `llama-server` is on the PATH.
+"""
 
 import argparse
 import json

@@ -70,7 +70,8 @@ def _peers(work: Work, accelerator: str | None, precision: str) -> list[str]:
             ["pytorch", "pytorch-graphs"] if work.kind in ("training", "decoding") else ["pytorch"]
         )
     uses_mkl = platform.machine().lower() in ("x86_64", "amd64") and precision != "bfloat16"
-    return ["pytorch", "pytorch-onednn"] if uses_mkl else ["pytorch"]
+    peers = ["pytorch", "pytorch-onednn"] if uses_mkl else ["pytorch"]
+    return [*peers, "llama.cpp"] if work.with_llama_cpp else peers
 
 
 def check_losses(name: str, losses: dict[str, float]) -> None:
@@ -93,6 +94,9 @@ def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[
         peers = _peers(work, accelerator, config.train.precision)
         for side in peers:
             workers[side] = stack.enter_context(Worker(side, name, folder, overrides))
+            if side == "llama.cpp":
+                with Worker(side, name, folder, overrides) as converter:
+                    converter.ask("convert")
             workers[side].ask("open")
             if bool(workers[side].ask("about")["accelerator"]) != bool(accelerator):
                 raise SystemExit("error: only one of JAX and PyTorch sees a GPU.")
@@ -101,6 +105,8 @@ def compare(name: str, folder: Path, rounds: int, overrides: list[str]) -> dict[
             for side in sorted(workers, reverse=bool(number % 2)):
                 done[side].append(last := workers[side].ask("round"))
                 note(f"{name}, round {number}: {side} {last['count']:,} in {last['seconds']:.2f} s")
+        if "llama.cpp" in workers:
+            workers["llama.cpp"].ask("close")
         sides = {
             side: _summary(done[side], done["mmcap"], workers[side].ask("about")) for side in done
         }

@@ -15,7 +15,7 @@ from bench.works import MODELS, WORKS
 
 # What mmcap tells glibc for itself. It speeds up PyTorch too.
 _MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-_MODULES = {"pytorch": "bench.peer", "ctranslate2": "bench.ctranslate"}
+_MODULES = {"pytorch": "bench.peer", "ctranslate2": "bench.ctranslate", "llama.cpp": "bench.llama"}
 
 
 class Worker:
@@ -65,8 +65,12 @@ def main(side: str, name: str, folder: str, *overrides: str) -> None:
         elif request == "convert":
             module.convert(Path(folder))
             reply = {}
+        elif request == "close":
+            module.close()
+            reply = {}
         elif request == "about":
-            whose = resource.RUSAGE_CHILDREN if work.command else resource.RUSAGE_SELF
+            in_child = work.command or side == "llama.cpp"
+            whose = resource.RUSAGE_CHILDREN if in_child else resource.RUSAGE_SELF
             peak = resource.getrusage(whose).ru_maxrss
             reply = module.about() | {
                 "host_bytes": peak * (1 if sys.platform == "darwin" else 1024)

@@ -1,5 +1,6 @@
 """What is timed, and what a side of the benchmark gives back."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from mmcap.config.loading import load_config
 # Does the work once. Returns the tokens or images done, and something to compare:
 # the mean loss, the captions, or the last image's vector.
 Round = Callable[[], tuple[int, Any]]
+LLAMA_SERVER = "llama-server"
 _EVERY_WORD_AND_OBJECT = ("data.min_count=1", "data.object_order=file", "data.subwords=null")
 _CONSTANT_RATE = ("train.warmup_steps=0", "train.decay=none", "train.accumulate=1")
 _BRIEFLY = ("train.max_epochs=5", "train.warmup_steps=200", "train.decay=linear")
@@ -87,6 +89,12 @@ class Work:
     def config(self, overrides: list[str]) -> Config:
         name = PRETRAINED[self.model][0] if self.model in PRETRAINED else MODELS[self.model].config
         return load_config(name, self.settings(overrides))
+
+    @property
+    def with_llama_cpp(self) -> bool:
+        """Its server takes only photographs and has no beam search. It need not be installed."""
+        suits = self.model == "smolvlm" and self.beam == 1 and not (self.stored or self.command)
+        return suits and shutil.which(LLAMA_SERVER) is not None
 
     @property
     def kind(self) -> str:
