@@ -26,7 +26,7 @@ from mmcap.distributed import devices, hosts
 from mmcap.io.console import note, warn
 from mmcap.io.errors import MmcapError
 from mmcap.models.base import Captioner, Params
-from mmcap.training.step import Settings, TrainState, make_update
+from mmcap.training.step import Settings, TrainState, make_descent, make_gradient
 from mmcap.training.trainer import Trainer
 
 RESIDENT_STEPS = 50
@@ -88,13 +88,16 @@ def make_steps(
 ) -> Callable[[TrainState, Schedule, Arrays], TrainState]:
     """The program that runs a chunk, whose arrays have the axes (rows, [seeds,] steps, ...).
 
-    It has a branch for each layout, since consecutive steps differ in their shape.
+    It has a branch for each layout, since consecutive steps differ in their shape. The
+    branches share the optimiser, which is then compiled only once.
     """
-    update = make_update(model, config)
+    gradient, descend = make_gradient(model, config), make_descent(model, config)
+    if several_seeds:
+        descend = jax.vmap(descend)
 
     def run(state: TrainState, schedule: Schedule, chunk: Arrays) -> TrainState:
         def one(layout: Layout, state: TrainState, settings: Any, scaling: Any, rows: Any) -> Any:
-            return update(
+            return gradient(
                 state, settings, _batch(layout, rows, schedule.tables, scaling), schedule.base
             )
 
@@ -109,7 +112,8 @@ def make_steps(
             rows = {name: take(x, 2 if several_seeds else 1) for name, x in chunk.items()}
             settings = Settings(schedule.seed, take(schedule.learning_rates, -1))
             layout = take(schedule.layouts, 0)
-            return jax.lax.switch(layout, branches, state, settings, schedule.scaling, rows)
+            found = jax.lax.switch(layout, branches, state, settings, schedule.scaling, rows)
+            return descend(state, settings, found)
 
         if len(schedule.layouts) == 1:  # without a loop, XLA need not copy the state
             return step(0, state)

@@ -137,15 +137,22 @@ def mixed_tokens(
     return jnp.where((numbers[..., 2] < share) & (tokens != model.special.pad), predicted, tokens)
 
 
-def make_update(model: Captioner, config: TrainConfig) -> Callable[..., TrainState]:
-    """One device's part of a step, for one seed.
+class Gradient(NamedTuple):
+    """What a batch gives, summed over the devices. Its shapes do not depend on the batch's."""
+
+    grads: Params
+    loss: Array
+    auxiliary: Any  # with the names of the state's
+
+
+def make_gradient(model: Captioner, config: TrainConfig) -> Callable[..., Gradient]:
+    """One device's part of a step, for one seed, up to the optimiser.
 
     The loss is the weighted token losses and any that the module sows, summed and divided by the
     configured batch size. So a token counts the same in every batch, however many devices or filler
     rows there are. A pretrained `base` is no part of the state.
     """
-    optimizer, frozen = make_optimizer(config), (*config.freeze, *model.frozen)
-    model = model.for_training()
+    frozen, model = (*config.freeze, *model.frozen), model.for_training()
 
     def summed_loss(
         trained: Params, params: Params, batch: Arrays, key: Array
@@ -155,9 +162,9 @@ def make_update(model: Captioner, config: TrainConfig) -> Callable[..., TrainSta
         auxiliary = {name: jnp.sum(rows) for name, rows in found.auxiliary.items()}
         return sum(auxiliary.values(), words) / config.batch_size, (words, auxiliary)
 
-    def update(
+    def gradient(
         state: TrainState, settings: Settings, batch: Arrays, base: Params = None
-    ) -> TrainState:
+    ) -> Gradient:
         whole = {**state.params, **(base or {})}
         key = devices.own_key(jax.random.fold_in(jax.random.key(settings.seed), state.step))
         if "image_noise" in batch:
@@ -170,23 +177,38 @@ def make_update(model: Captioner, config: TrainConfig) -> Callable[..., TrainSta
                 tokens: Any = mixed_tokens(model, config, whole, batch, state.step, own)
                 batch = batch | {"tokens": tokens}
             trained = _trained(state.params, frozen)
-            gradient = jax.grad(summed_loss, has_aux=True)
-            grads, (loss, auxiliary) = devices.total(gradient(trained, whole, batch, key))
-        direction, optimizer_state = optimizer.update(grads, state.optimizer, trained)
+            found = jax.grad(summed_loss, has_aux=True)(trained, whole, batch, key)
+            grads, (loss, sown) = devices.total(found)
+        if state.auxiliary is None:
+            return Gradient(grads, loss, None)
+        return Gradient(grads, loss, {x: jnp.float32(sown.get(x, 0)) for x in state.auxiliary})
+
+    return gradient
+
+
+@cache
+def make_descent(
+    model: Captioner, config: TrainConfig
+) -> Callable[[TrainState, Settings, Gradient], TrainState]:
+    """The rest of the step. It is traced once for all shapes of batches."""
+    optimizer, frozen = make_optimizer(config), (*config.freeze, *model.frozen)
+
+    def descend(state: TrainState, settings: Settings, gradient: Gradient) -> TrainState:
+        trained = _trained(state.params, frozen)
+        direction, optimizer_state = optimizer.update(gradient.grads, state.optimizer, trained)
         trained = jax.tree.map(lambda p, d: p - settings.learning_rate * d, trained, direction)
-        average, norm, sums = None, None, None
+        average, norm = None, None
         if config.average is not None:  # its decay starts low, to forget the random weights
             keep = jnp.minimum(config.average, (state.step + 1) / (state.step + 10))
             moved = optax.incremental_update(trained, _trained(state.average, frozen), 1 - keep)
             average = _merged(state.average, moved)
         if state.gradient_norm is not None:
-            norm = optax.tree.norm(grads)
-        if state.auxiliary is not None:
-            sums = {name: x + auxiliary.get(name, 0) for name, x in state.auxiliary.items()}
-        params, total = _merged(state.params, trained), state.loss + loss
+            norm = optax.tree.norm(gradient.grads)
+        sums = jax.tree.map(jnp.add, state.auxiliary, gradient.auxiliary)
+        params, total = _merged(state.params, trained), state.loss + gradient.loss
         return TrainState(params, optimizer_state, state.step + 1, total, average, norm, sums)
 
-    return update
+    return jax.jit(descend)
 
 
 @cache
@@ -198,5 +220,9 @@ def make_step(
     With `several_seeds`, the seeds are the first axis of the state and settings, and the second
     of the batch.
     """
-    update = make_update(model, config)
+    gradient, descend = make_gradient(model, config), make_descent(model, config)
+
+    def update(state: TrainState, settings: Settings, batch: Arrays) -> TrainState:
+        return descend(state, settings, gradient(state, settings, batch))
+
     return devices.update_in_parallel(jax.vmap(update, (0, 0, 1)) if several_seeds else update)

@@ -3,7 +3,6 @@
 import csv
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -28,7 +27,7 @@ from mmcap.inference.inputs import inputs_for, resolve_task
 from mmcap.inference.model import Model
 from mmcap.runs.metadata import Progress
 from mmcap.runs.run import Run, create_run, shipped_runs
-from mmcap.training import dispatch, setup, step
+from mmcap.training import dispatch, setup
 from mmcap.training.dispatch import Dispatcher
 from mmcap.training.epoch import train_epoch
 from mmcap.training.step import TrainState, initial_state
@@ -84,8 +83,8 @@ def training(side: str, work: Work, config: Config, folder: Path) -> Round:
     return lambda: _epoch(programs)
 
 
-def _no_arithmetic(*_: Any) -> Callable[..., TrainState]:
-    return lambda state, *_: state._replace(step=state.step + 1)
+def _only_count(state: TrainState, *_: Any) -> TrainState:
+    return state._replace(step=state.step + 1)
 
 
 def feeding(side: str, work: Work, config: Config, folder: Path) -> Round:
@@ -93,7 +92,8 @@ def feeding(side: str, work: Work, config: Config, folder: Path) -> Round:
 
     A round is an epoch, or as much of one as fits in a few seconds.
     """
-    step.make_update = dispatch.make_update = _no_arithmetic
+    dispatch.make_gradient = lambda *_: lambda *_: None
+    dispatch.make_descent = lambda *_: _only_count
     devices.on_cpu = lambda: False
     feeds = {
         "resident": side == "mmcap",
