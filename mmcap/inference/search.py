@@ -31,8 +31,8 @@ _HYPOTHESES_AT_ONCE = 240
 # These bound a batch's memory: its hypotheses, the tokens that they hold, and its source tokens.
 _MOST_HYPOTHESES, _MOST_TOKENS, _MOST_SOURCE_TOKENS = 1 << 14, 1 << 22, 1 << 15
 _MOST_CACHED = 1 << 28  # numbers in the key-value caches of a batch
-_MOST_BATCHES = 4  # with such caches, that a CPU searches at once
-_REFILLS = 6  # the images of such a batch that take turns in each slot
+_MOST_BATCHES = 4  # that a CPU searches at once
+_REFILLS = 5  # at least so many images take turns in each slot that has a cache
 
 
 @dataclass(frozen=True)
@@ -196,11 +196,11 @@ def _batch_size(modules: Sequence[Captioner], options: DecodeOptions, images: in
     cached = sum(module.cache_width for module in modules)
     tokens = min(_MOST_TOKENS, _MOST_CACHED // max(1, cached))
     if cached and devices.on_cpu():
-        # Taking turns in the slots would copy any other cache at each step.
-        refills = _REFILLS if caches_stay(modules) else 1
-        slots = _slots(modules, options) * jax.device_count()
-        # Each waiting image holds its source's keys and values, which are about one cache's size.
-        rows = min(slots * refills, max(slots, tokens // (2 * options.max_length)))
+        rows = slots = _slots(modules, options) * jax.device_count()
+        if caches_stay(modules):  # taking turns in the slots would copy any other cache each step
+            # Each waiting image holds its source's keys and values, about one cache's size.
+            fitting = max(slots, tokens // (2 * options.max_length))
+            rows = min(devices.common_rows(slots * _REFILLS), fitting)
         if images > slots:  # each core gets a batch
             share = math.ceil(devices.common_rows(images) / devices.batches_at_once(_MOST_BATCHES))
             rows = min(rows, share)
@@ -227,6 +227,8 @@ def search_all(
     index = np.array(range(len(lengths)) if positions is None else positions, np.int32)
 
     def build(rows: np.ndarray, words: int) -> tuple[np.ndarray, list[Arrays]]:
+        # The longest take the first slots, so that all end at about the same time.
+        rows = np.concatenate([rows[rows != FILLER][::-1], rows[rows == FILLER]])
         share = hosts.own_share(rows)
         placed = {"index": np.where(share == FILLER, FILLER, index[share])}
         return rows, [own.gather(share, own.common_items, words=words) | placed for own in inputs]
@@ -241,11 +243,11 @@ def search_all(
         own = _captions(model.vocabulary, found, options, items[real], sources)
         return dict(zip(real.tolist(), own, strict=True))
 
-    built = starmap(build, by_length(lengths, size, budget, jax.device_count()))
+    # The longest come first, so that each later batch fits in the memory that they have freed.
+    built = starmap(build, reversed([*by_length(lengths, size, budget, jax.device_count())]))
     done: Iterator[dict[int, Caption]] = map(written, prefetched(built))
-    # A Transformer's step is many small operations. An LSTM's already keeps the cores busy.
-    cached = any(module.cache_width for module in modules)
-    if cached and (threads := devices.batches_at_once(_MOST_BATCHES)) > 1:
+    if (threads := devices.batches_at_once(_MOST_BATCHES)) > 1:
+        _compiled(tuple(modules), vocabulary)  # or each thread would make a program of its own
         done = in_threads(written, built, threads, ahead=2 * threads)
     captions: dict[int, Caption] = {}
     with progress_bar() as bar:

@@ -15,6 +15,8 @@ from jaxtyping import Array, Float
 # hand-written gradient is traced later, so each kernel hands `in_bfloat16.value` on to its own.
 in_bfloat16, is_plain = jax.make_user_context(False), jax.make_user_context(False)
 
+_MANY_ROWS = 64
+
 
 @contextmanager
 def matmul_precision(name: str) -> Iterator[None]:
@@ -170,9 +172,12 @@ def linear(
 def times_table(
     x: Float[Array, "batch beam inner"], table: Float[Array, "words inner"]
 ) -> Float[Array, "batch beam words"]:
-    """A search's logits."""
-    if in_bfloat16.value:
-        return linear([x], table.T)
+    """x @ table.T. A CPU's matmul is at half its speed on few rows, so there they are columns."""
+    rows, bfloat16 = x.shape[0] * x.shape[1], in_bfloat16.value
+    if is_partitioned(x) or not isinstance(rows, int):
+        return linear([x], table.T) if bfloat16 else jnp.einsum("bkh,wh->bkw", x, table)
+    if bfloat16 or rows < _MANY_ROWS:
+        return times_transpose(x.reshape(rows, -1), table, bfloat16).reshape(*x.shape[:2], -1)
     return jnp.einsum("bkh,wh->bkw", x, table)
 
 

@@ -44,9 +44,15 @@ def _padded(x: Array, size: int) -> Array:
     return jnp.pad(x, spare, constant_values=-jnp.inf)
 
 
-def in_blocks(logits: Logits) -> Float[Array, "batch beam blocks block"]:
-    count = -(-logits.shape[2] // WORD_BLOCK)
-    return _padded(logits, count * WORD_BLOCK).reshape(*logits.shape[:2], count, WORD_BLOCK)
+def in_blocks(logits: Logits, size: int = WORD_BLOCK) -> Float[Array, "batch beam blocks block"]:
+    count = -(-logits.shape[2] // size)
+    return _padded(logits, count * size).reshape(*logits.shape[:2], count, size)
+
+
+def _block_size(words: int) -> int:
+    """Padding would copy the logits, so a size that needs none is best."""
+    sizes = range(WORD_BLOCK, 2 * WORD_BLOCK)
+    return next((size for size in sizes if words % size == 0), WORD_BLOCK)
 
 
 def plain_top_k(logits: Logits, offsets: Offsets, k: int, special: SpecialTokens) -> Top:
@@ -62,21 +68,19 @@ def plain_top_k(logits: Logits, offsets: Offsets, k: int, special: SpecialTokens
 
 def top_k(logits: Logits, offsets: Offsets, k: int, special: SpecialTokens) -> Top:
     """The k best lie in the k blocks of words with the highest maxima, and maxima are cheap."""
-    blocks = in_blocks(logits)
-    batch, beam, count, _ = blocks.shape
+    blocks = in_blocks(logits, _block_size(logits.shape[2]))
+    batch, beam, count, size = blocks.shape
     if beam * count <= k:
         return plain_top_k(logits, offsets, k, special)
-    within, rows = jnp.arange(WORD_BLOCK)[None, None], jnp.arange(batch)[:, None]
+    within, rows = jnp.arange(size)[None, None], jnp.arange(batch)[:, None]
     maxima = blocks.max(axis=3)
-    for number in {token // WORD_BLOCK for token in special.never_written}:
-        allowed = without_specials(blocks[:, :, number], number * WORD_BLOCK + within, special)
+    for number in {token // size for token in special.never_written}:
+        allowed = without_specials(blocks[:, :, number], number * size + within, special)
         maxima = maxima.at[:, :, number].set(allowed.max(axis=2))
     maxima += offsets[..., None]
     parents, block = jnp.divmod(lax.top_k(maxima.reshape(batch, beam * count), k)[1], count)
-    tokens = block[..., None] * WORD_BLOCK + within
+    tokens = block[..., None] * size + within
     totals = blocks[rows, parents, block] + offsets[rows, parents][..., None]
-    best, place = lax.top_k(
-        without_specials(totals, tokens, special).reshape(batch, k * WORD_BLOCK), k
-    )
-    chosen, word = jnp.divmod(place, WORD_BLOCK)
+    best, place = lax.top_k(without_specials(totals, tokens, special).reshape(batch, k * size), k)
+    chosen, word = jnp.divmod(place, size)
     return _result(best, parents[rows, chosen], tokens[rows, chosen, word], special)

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Float
 
 from mmcap.io.errors import MmcapError
-from mmcap.kernels.matmul import in_float32, linear, times_table, unfused
+from mmcap.kernels.matmul import in_float32, times_table, unfused
 from mmcap.models.base import Captioner, Params
 from mmcap.models.lora import Adapters, LoRA, Weights
 from mmcap.text.published import PublishedVocabulary
@@ -35,16 +35,12 @@ def check_architecture(needed: Mapping[str, tuple[object, object]], example: str
             )
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 1))
 def _merged_layer(
-    lora: LoRA, stack: tuple[Weights, Adapters], depth: ArrayLike
+    lora: LoRA, transpose: bool, stack: tuple[Weights, Adapters], depth: ArrayLike
 ) -> dict[str, Array]:
-    return lora.merged(*in_float32(jax.tree.map(lambda x: x[depth], stack)))
-
-
-def projection(merged: Weights) -> Project:
-    """For a layer of `search_tables`, which needs no adapters."""
-    return lambda name, x: linear([x], merged[name])
+    merged = lora.merged(*in_float32(jax.tree.map(lambda x: x[depth], stack)))
+    return jax.tree.map(jnp.transpose, merged) if transpose else merged
 
 
 class Pretrained(Captioner):
@@ -65,6 +61,8 @@ class Pretrained(Captioner):
 
     frozen: ClassVar[tuple[str, ...]] = ("base",)
     compile_cost: ClassVar[int] = 2
+    # Whether a search's matrices are for `times_table`. That is faster for few rows only.
+    _transposes_layers: ClassVar[bool] = False
 
     @property
     def lora(self) -> LoRA:
@@ -138,8 +136,8 @@ class Pretrained(Captioner):
 
         A search unrolls its layers. A scan copies their weights, which halves a CPU's speed.
         """
-        stack = self._decoder
-        layers = [_merged_layer(self.lora, stack, n) for n in range(len(stack[0]["query"]))]
+        stack, merged = self._decoder, partial(_merged_layer, self.lora, self._transposes_layers)
+        layers = [merged(stack, depth) for depth in range(len(stack[0]["query"]))]
         return {"output": self._output_matrix, "layers": layers}
 
     def search_logits(self, hidden: Float[Array, "batch beam hidden"]) -> Array:

@@ -23,12 +23,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mmcap.config.keys import Adapted, SmolVLMConfig
 from mmcap.io.errors import MmcapError
-from mmcap.kernels.cache import Entries, InPlace, Origins, on_written_steps, opened, write_step
-from mmcap.kernels.matmul import unfused
+from mmcap.kernels.cache import Attended, Entries, Origins, attend_to_cache, closed, opened
+from mmcap.kernels.matmul import times_table, unfused
 from mmcap.kernels.top_k import IMPOSSIBLE
 from mmcap.models.base import Attention, Inputs, Memory, Params, State, require
 from mmcap.models.lora import Adapters, Weights
-from mmcap.models.pretrained import Pretrained, Project, projection, rms_norm
+from mmcap.models.pretrained import Pretrained, Project, rms_norm
 from mmcap.models.registry import register
 from mmcap.text.published import PublishedVocabulary
 
@@ -120,7 +120,7 @@ def _attend_to_sequence(
 def _attend_to_cache(
     prefix: tuple[Keys, Keys],
     cache: Entries,
-    origins: Origins,
+    origins: Origins | None,
     position: Int[Array, " batch"],
     queries: Queries,
     key: Array,
@@ -128,21 +128,19 @@ def _attend_to_cache(
 ) -> tuple[Queries, Entries]:
     """Store each hypothesis's step. Attend to its own steps and to its image's one prefix."""
     batch, groups, beam, _, width = queries.shape
-    new = [part.swapaxes(1, 2).reshape(batch, beam, -1) for part in (key, value)]
-    cache = write_step(cache, jnp.concatenate(new, axis=2), position)
-    shared = jnp.einsum("bgkhw,bgiw->bgkhi", queries, prefix[0])
 
-    def attend(keys: Array, values: Array) -> Array:
-        keys, values = (z.reshape(batch, beam, -1, groups, width) for z in (keys, values))
-        seen = jnp.arange(keys.shape[2])[None] <= position[:, None]
-        own = jnp.einsum("bgkhw,bksgw->bgkhs", queries, keys)
-        own = jnp.where(seen[:, None, None, None], own, IMPOSSIBLE)
-        weights = jax.nn.softmax(jnp.concatenate([shared, own], axis=4))
-        on_prefix, on_own = jnp.split(weights, [shared.shape[4]], axis=4)
-        mixed = jnp.einsum("bgkhi,bgiw->bgkhw", unfused(on_prefix), prefix[1])
-        return mixed + jnp.einsum("bgkhs,bksgw->bgkhw", on_own, values)
+    def by_hypothesis(x: Array) -> Array:
+        return x.swapaxes(1, 2).reshape(batch, beam, -1, *x.shape[4:])
 
-    return on_written_steps(attend, cache, origins, position), cache
+    scores = jnp.einsum("bgkhw,bgiw->bgkhi", queries, prefix[0])
+    highest = scores.max(axis=4)
+    odds = jnp.exp(scores - highest[..., None])
+    mixed = jnp.einsum("bgkhi,bgiw->bgkhw", unfused(odds), prefix[1])
+    shared = Attended(*map(by_hypothesis, (highest, odds.sum(axis=4), mixed)))
+    new = jnp.concatenate([by_hypothesis(key), by_hypothesis(value)], axis=2)
+    queries = by_hypothesis(queries)
+    mixed, cache = attend_to_cache(cache, origins, position, queries, new, prefix=shared)
+    return mixed.reshape(batch, beam, groups, -1, width).swapaxes(1, 2), cache
 
 
 @partial(jax.jit, static_argnums=0)  # so that the unrolled layers are traced only once
@@ -151,13 +149,15 @@ def _layer_step(
     weights: Weights,
     prefix: tuple[Keys, Keys],
     cache: Entries,
-    origins: Origins,
+    origins: Origins | None,
     position: Int[Array, " batch"],
     x: Float[Array, "batch beam hidden"],
 ) -> tuple[Float[Array, "batch beam hidden"], Entries]:
     attend = partial(_attend_to_cache, prefix, cache, origins, position)
     positions = prefix[0].shape[2] + position[:, None]
-    return _layer(sizes, weights, projection(weights), attend, x, positions)
+    return _layer(
+        sizes, weights, lambda name, x: times_table(x, weights[name]), attend, x, positions
+    )
 
 
 @register(SmolVLMConfig)
@@ -180,6 +180,7 @@ class SmolVLM(Pretrained):
     lora_targets: tuple[Adapted, ...] = SmolVLMConfig.lora_targets
 
     joins_captions: ClassVar[bool] = True
+    _transposes_layers: ClassVar[bool] = True
 
     @property
     def reads(self) -> frozenset[str]:
@@ -282,7 +283,7 @@ class SmolVLM(Pretrained):
         tokens: Int[Array, "batch beam"],
         position: Int[Array, " batch"],
     ) -> tuple[Float[Array, "batch beam hidden"], State]:
-        caches, origins, in_place = opened(state, position)
+        caches, origins = opened(state, position)
         x = self._embed_caption(tokens)
         layers: list[Weights] = self.get_variable("tables", "layers")
         for depth, weights in enumerate(layers):
@@ -290,4 +291,4 @@ class SmolVLM(Pretrained):
                 self.sizes, weights, memory[depth], caches[depth], origins, position, x
             )
         hidden = rms_norm(x, self.base["norm"], self.sizes.epsilon)
-        return hidden, (InPlace(caches), origins) if in_place else caches
+        return hidden, closed(caches, origins)

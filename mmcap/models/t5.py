@@ -23,11 +23,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mmcap.config.keys import T5Adapted, T5Config
 from mmcap.data.batches import FEATURES
-from mmcap.kernels.cache import Entries, InPlace, Origins, on_written_steps, opened, write_step
+from mmcap.kernels.cache import Entries, Origins, attend_to_cache, closed, opened
+from mmcap.kernels.matmul import linear
 from mmcap.kernels.top_k import IMPOSSIBLE
 from mmcap.models.base import Attention, Inputs, Memory, Params, State, batch_size, require
 from mmcap.models.lora import Adapters, Weights
-from mmcap.models.pretrained import Pretrained, Project, projection, rms_norm
+from mmcap.models.pretrained import Pretrained, Project, rms_norm
 from mmcap.models.registry import register
 from mmcap.models.translator import Items, feature_items
 
@@ -67,21 +68,15 @@ def _attend(scores_bias: Array, queries: Heads, keys: Heads, values: Heads) -> t
 def _attend_to_cache(
     bias: Float[Array, "batch length heads"],
     cache: Entries,
-    origins: Origins,
+    origins: Origins | None,
     position: Int[Array, " batch"],
     *parts: Heads,
 ) -> tuple[Heads, Entries]:
     """Store each hypothesis's key and value, and attend to all of its steps."""
     query, key, value = (part.swapaxes(1, 2) for part in parts)
     new = jnp.concatenate([key, value], axis=2).reshape(*key.shape[:2], -1)
-    cache = write_step(cache, new, position)
-
-    def attend(keys: Array, values: Array) -> Array:
-        keys, values = (z.reshape(*z.shape[:3], *query.shape[2:]) for z in (keys, values))
-        scores = (query[:, :, None] * keys).sum(axis=4) + bias[:, None, : keys.shape[2]]
-        return (jax.nn.softmax(scores, axis=2)[..., None] * values).sum(axis=2)
-
-    return on_written_steps(attend, cache, origins, position).swapaxes(1, 2), cache
+    mixed, cache = attend_to_cache(cache, origins, position, query, new, bias)
+    return mixed.swapaxes(1, 2), cache
 
 
 def _hidden_unless(present: Bool[Array, "batch items"]) -> Float[Array, "batch 1 1 items"]:
@@ -90,6 +85,11 @@ def _hidden_unless(present: Bool[Array, "batch items"]) -> Float[Array, "batch 1
 
 def _in_heads(sizes: Sizes, x: Array) -> Heads:
     return x.reshape(*x.shape[:2], sizes.heads, sizes.head_width).swapaxes(1, 2)
+
+
+def _projection(merged: Weights) -> Project:
+    """For a layer of `search_tables`, which needs no adapters."""
+    return lambda name, x: linear([x], merged[name])
 
 
 def _keys_and_values(sizes: Sizes, project: Project, items: Array) -> tuple[Heads, Heads]:
@@ -132,12 +132,12 @@ def _layer_step(
     sizes: Sizes,
     weights: Weights,
     x: Float[Array, "batch beam hidden"],
-    own: tuple[Array, Entries, Origins, Array],
+    own: tuple[Array, Entries, Origins | None, Array],
     source: tuple[Array, Heads, Heads],
 ) -> tuple[Float[Array, "batch beam hidden"], Entries]:
     """`own` has the first arguments of `_attend_to_cache`."""
     attend = partial(_attend_to_cache, *own)
-    return _layer(sizes, weights, projection(weights), x, attend, source)[:2]
+    return _layer(sizes, weights, _projection(weights), x, attend, source)[:2]
 
 
 @register(T5Config)
@@ -287,7 +287,7 @@ class T5(Pretrained):
         """The memory has each layer's keys and values of the source, and the state its cache."""
         items = memory["items"]
         layers: list[Weights] = self.get_variable("tables", "layers")
-        sources = [_keys_and_values(self.sizes, projection(weights), items) for weights in layers]
+        sources = [_keys_and_values(self.sizes, _projection(weights), items) for weights in layers]
         shape = (items.shape[0], max_length, self.cache_width // len(layers))
         return (_hidden_unless(memory["present"]), sources), [jnp.zeros(shape) for _ in layers]
 
@@ -298,11 +298,11 @@ class T5(Pretrained):
         tokens: Int[Array, "batch beam"],
         position: Int[Array, " batch"],
     ) -> tuple[Float[Array, "batch beam hidden"], State]:
-        caches, origins, in_place = opened(state, position)
-        x, bias = self.embed(tokens), self._causal_bias(position, origins.shape[2])
+        caches, origins = opened(state, position)
+        x, bias = self.embed(tokens), self._causal_bias(position, caches[0].shape[2])
         layers: list[Weights] = self.get_variable("tables", "layers")
         for depth, weights in enumerate(layers):
             source = (memory[0], *memory[1][depth])
             own = (bias, caches[depth], origins, position)
             x, caches[depth] = _layer_step(self.sizes, weights, x, own, source)
-        return self._output(x), (InPlace(caches), origins) if in_place else caches
+        return self._output(x), closed(caches, origins)

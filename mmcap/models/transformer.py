@@ -18,9 +18,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mmcap.config.keys import TransformerConfig
-from mmcap.kernels.cache import Entries, InPlace, Origins, on_written_steps, opened, write_step
+from mmcap.kernels.cache import Entries, Origins, attend_to_cache, closed, opened
 from mmcap.models.base import Attention, Inputs, Memory, State
-from mmcap.models.layers import CrossAttention, FeedForward, softmax_over
+from mmcap.models.layers import CrossAttention, FeedForward
 from mmcap.models.registry import register
 from mmcap.models.translator import EncoderDecoder, Items
 
@@ -45,22 +45,15 @@ class SelfAttention(CrossAttention):
         self,
         x: Float[Array, "batch beam hidden"],
         cache: Entries,
-        origins: Origins,
+        origins: Origins | None,
         position: Int[Array, " batch"],
     ) -> tuple[Float[Array, "batch beam hidden"], Entries]:
         """Store this step's key and value, and attend to all those that are stored."""
         y, width = self.norm(x), self.hidden // self.heads
-        query = self.query(y).reshape(*x.shape[:2], 1, self.heads, width) / width**0.5
-        cache = write_step(cache, jnp.concatenate([self.key(y), self.value(y)], axis=2), position)
-
-        def attend(keys: Array, values: Array) -> Array:
-            keys, values = (z.reshape(*z.shape[:3], self.heads, width) for z in (keys, values))
-            seen = jnp.arange(keys.shape[2])[None] <= position[:, None]
-            scores = (query * keys).sum(axis=4).swapaxes(2, 3)
-            weights = softmax_over(scores, seen[:, None, None]).swapaxes(2, 3)
-            return (weights[..., None] * values).sum(axis=2).reshape(x.shape)
-
-        return self.out(on_written_steps(attend, cache, origins, position)), cache
+        queries = self.query(y).reshape(*x.shape[:2], self.heads, width) / width**0.5
+        new = jnp.concatenate([self.key(y), self.value(y)], axis=2)
+        mixed, cache = attend_to_cache(cache, origins, position, queries, new)
+        return self.out(mixed.reshape(x.shape)), cache
 
 
 @register(TransformerConfig)
@@ -144,9 +137,9 @@ class Transformer(EncoderDecoder):
         tokens: Int[Array, "batch beam"],
         position: Int[Array, " batch"],
     ) -> tuple[Float[Array, "batch beam hidden"], State]:
-        caches, origins, in_place = opened(state, position)
+        caches, origins = opened(state, position)
         x = self._scaled(tokens) + (sinusoids(position, self.hidden) + memory["language"])[:, None]
         for depth, attention in enumerate(self.decoder_attention):
             change, caches[depth] = attention.step(x, caches[depth], origins, position)
             x, _ = self._rest_of_layer(depth, x + change, memory, False)
-        return self.output_norm(x), (InPlace(caches), origins) if in_place else caches
+        return self.output_norm(x), closed(caches, origins)
