@@ -1,5 +1,6 @@
 """The training split, whole, on the peer's device."""
 
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -30,12 +31,12 @@ def items_of(image: np.ndarray, objects: np.ndarray, counts: np.ndarray) -> Tens
 
 
 class Inputs:
-    """Token arrays have the axes (steps, images). `counts` and the lengths are on the host."""
+    """Token arrays have the axes (steps, captions). `counts` and the lengths are on the host."""
 
     def __init__(self, folder: Path) -> None:
         data = Store(folder / "data")
         split = data.split("train")
-        texts = {lang: [own[0] for own in split.captions(lang)] for lang in data.languages}
+        texts = {lang: list(chain(*split.captions(lang))) for lang in data.languages}
         everything = (text for own in texts.values() for text in own)
         self.vocabulary = Vocabulary.build(everything, 1, drop_unknown=False)
         captions = list(map(self.vocabulary.encode, texts.get("de", texts["en"])))
@@ -47,11 +48,12 @@ class Inputs:
             return
         image = _scaled(data.arrays["image"][split.rows], folder, "image")
         offsets = data.arrays.get("object_offsets", np.zeros(len(image) + 1, int))[: len(image) + 1]
-        counts = np.diff(offsets)
+        counts = np.diff(offsets) * ("objects" in np.load(folder / SCALINGS))  # if it reads any
         objects = np.zeros((len(image), counts.max(), image.shape[1]), np.float32)
         if counts.any():
             present = np.arange(counts.max()) < counts[:, None]
             objects[present] = _scaled(
                 data.arrays["object_features"][: offsets[-1]], folder, "objects"
             )
-        self.items, self.counts = items_of(image, objects, counts), counts + 1
+        own = np.repeat(np.arange(len(image)), list(map(len, split.captions("en"))))
+        self.items, self.counts = items_of(image[own], objects[own], counts[own]), counts[own] + 1
