@@ -26,7 +26,7 @@ from mmcap.decoding.sampling import greedy_search, sample
 from mmcap.io.errors import MmcapError
 from mmcap.io.validation import checked
 from mmcap.kernels.cache import has_cache, in_place
-from mmcap.kernels.matmul import matmul_precision
+from mmcap.kernels.matmul import in_memory, matmul_precision
 from mmcap.models.base import Captioner, Params, as_arrays, explicit_sharding
 from mmcap.text.vocabulary import SpecialTokens, Vocabulary
 
@@ -99,8 +99,8 @@ def search(
     problem = Problem(
         step, options, special, processors, automata, _slots(slots, index, state), scored
     )
-    # Without the barrier, XLA takes seconds to look up the automata's first step while it compiles.
-    starts = [jax.lax.optimization_barrier(jnp.zeros(index.shape, jnp.int32)) for _ in automata]
+    # Otherwise a CPU's XLA takes seconds to look up the automata's first step while it compiles.
+    starts = [in_memory(jnp.zeros(index.shape, jnp.int32)) for _ in automata]
     carried = Carried(state, starts)
     carried = jax.tree.map(lambda x: jnp.asarray(x)[:, None], carried)
     if options.samples:
