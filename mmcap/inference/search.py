@@ -228,7 +228,7 @@ def search_all(
 
     def build(rows: np.ndarray, words: int) -> tuple[np.ndarray, list[Arrays]]:
         # The longest take the first slots, so that all end at about the same time.
-        rows = np.concatenate([rows[rows != FILLER][::-1], rows[rows == FILLER]])
+        rows = rows[np.argsort(np.where(rows == FILLER, 1, -lengths[rows]), kind="stable")]
         share = hosts.own_share(rows)
         placed = {"index": np.where(share == FILLER, FILLER, index[share])}
         return rows, [own.gather(share, own.common_items, words=words) | placed for own in inputs]
@@ -244,9 +244,10 @@ def search_all(
         return dict(zip(real.tolist(), own, strict=True))
 
     # The longest come first, so that each later batch fits in the memory that they have freed.
-    built = starmap(build, reversed([*by_length(lengths, size, budget, jax.device_count())]))
+    planned = [*by_length(lengths, size, budget, jax.device_count())][::-1]
+    built = starmap(build, planned)
     done: Iterator[dict[int, Caption]] = map(written, prefetched(built))
-    if (threads := devices.batches_at_once(_MOST_BATCHES)) > 1:
+    if len(planned) > 1 and (threads := devices.batches_at_once(_MOST_BATCHES)) > 1:
         _compiled(tuple(modules), vocabulary)  # or each thread would make a program of its own
         done = in_threads(written, built, threads, ahead=2 * threads)
     captions: dict[int, Caption] = {}
